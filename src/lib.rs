@@ -1,19 +1,24 @@
 //! A caching allocator for GPU memory that explains where the memory went.
-//!
-//! The layers point one way: [`driver`], [`pool`], [`track`], [`diagnose`], [`device`], [`report`].
-//! [`trace`] records a pool and replays it. `docs/architecture.md` describes each.
 #![deny(unsafe_code)]
 
-pub mod device;
-pub mod diagnose;
-pub mod driver;
-pub mod page;
-pub mod pool;
-pub mod reading;
-pub mod report;
-pub mod settings;
-pub mod snapshot;
-pub mod trace;
-pub mod track;
+// The layers, lowest first. Each imports only those above it in this list.
 pub mod units;
-pub mod views;
+pub mod util;
+pub mod driver;
+pub mod pool;
+pub mod settings;
+pub mod track;
+pub mod diagnose;
+pub mod trace;
+pub mod device;
+pub mod report;
+pub mod guard;
+pub mod replay;
+pub mod snapshot;
+pub mod load;
+pub mod render;
+#[cfg(not(test))]
+mod compat;
+
+#[cfg(not(test))]
+pub use compat::root::*;

@@ -5,14 +5,17 @@
 #![forbid(unsafe_code)]
 
 mod errors;
-mod importing;
+mod import;
 mod message;
-pub mod scope;
+mod recording;
 mod suspects;
 mod watch;
 
+#[cfg(not(test))]
+pub use crate::compat::device::*;
 pub use errors::Errors;
 pub use suspects::Suspect;
+pub(crate) use watch::SEARCHED_SITES;
 pub use watch::{Alerts, News, Watch};
 
 use crate::diagnose::{self, Holders, SegmentMap};

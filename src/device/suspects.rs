@@ -1,6 +1,6 @@
 //! The exchange with whoever searches for holders: addresses out, holders in.
 
-use super::{Device, News};
+use super::{Device, News, SEARCHED_SITES};
 use crate::diagnose::Holder;
 use crate::pool::State;
 use crate::track::SiteId;
@@ -59,5 +59,12 @@ impl Device {
             }
         });
         self.record_state();
+    }
+
+    /// Has the next search for holders cover these sites of the job's.
+    pub fn suspect_sites(&mut self, sites: impl Iterator<Item = SiteId>) {
+        self.tracking(|history, _| {
+            history.watch.suspects = sites.take(SEARCHED_SITES).collect();
+        });
     }
 }

@@ -17,7 +17,7 @@ const MAX_WARNINGS: usize = 4;
 const MAX_PLACES: usize = 4;
 const MAX_NEAR_MISSES: usize = 8;
 /// How many sites one search for holders covers.
-pub(super) const SEARCHED_SITES: usize = 16;
+pub(crate) const SEARCHED_SITES: usize = 16;
 
 /// Why the report on disk is out of date.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -1,5 +1,6 @@
 //! Where memory comes from. The only `unsafe` code of this crate is below this module.
 
+mod counted;
 #[allow(unsafe_code)]
 pub mod cuda;
 #[allow(unsafe_code)]
@@ -7,6 +8,8 @@ pub mod host;
 pub mod model;
 #[allow(unsafe_code)]
 mod nvml;
+
+pub use counted::Counted;
 
 pub type Address = u64;
 

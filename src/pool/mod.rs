@@ -11,19 +11,19 @@
 //! A block freed on its stream can be reused there at once, because the stream runs in order.
 #![forbid(unsafe_code)]
 
-pub(crate) mod adopting;
+mod alloc;
 mod block;
-mod carving;
 mod checkpoint;
+pub(crate) mod import;
 mod index;
-mod journal;
+mod listeners;
 mod pages;
 mod policy;
 mod private;
 mod release;
 mod segments;
-mod serving;
 mod sharing;
+mod split;
 mod stats;
 mod streams;
 mod usage;
@@ -31,7 +31,7 @@ mod validate;
 
 pub use block::{State, Tag};
 pub use checkpoint::Checkpoint;
-pub use journal::{Action, Change, Deed, Listener};
+pub use listeners::{Action, Change, Deed, Listener};
 pub use pages::LARGEST_PAGE;
 pub use policy::{Policy, ROUNDING_INTERVALS, TieBreak};
 pub use private::{PoolId, StreamFilter, Supplier};

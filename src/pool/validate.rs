@@ -2,8 +2,8 @@
 
 use super::Pool;
 use super::block::State;
-use super::carving::entry;
 use super::policy::{GRAIN, SMALL_LIMIT};
+use super::split::entry;
 use rustc_hash::FxHashSet;
 
 macro_rules! require {

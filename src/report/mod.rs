@@ -2,18 +2,18 @@
 #![forbid(unsafe_code)]
 
 mod device;
+mod dir;
 mod excerpts;
 mod file;
-mod home;
 mod sites;
-mod terminal;
 
+#[cfg(not(test))]
+pub use crate::compat::report::*;
 pub use device::{DeviceReport, ErrorEntry, TimelineRow};
+pub use dir::Home;
 pub use excerpts::{Excerpt, Sources};
 pub use file::{FILE_NAME, claim_folder, write};
-pub use home::Home;
 pub use sites::{Holdings, SiteEntry, SiteTable};
-pub use terminal::{render, render_alert};
 
 use crate::diagnose::{Finding, Kind, MIN_STEPS, Verdict};
 use crate::units::{count, grouped, size, two_figures};
@@ -106,6 +106,20 @@ impl Report {
             findings,
             devices,
         }
+    }
+
+    /// As if the process had used no other device.
+    pub fn of_device(&self, name: &str) -> Option<Self> {
+        let mut report = self.clone();
+        report.devices.retain(|device| device.name == name);
+        report.findings.retain(|finding| finding.device == name);
+        let top = report.findings.first().filter(|top| top.finding.kind != Kind::Survivor);
+        report.verdict = top.map_or(Verdict::Healthy, |top| top.finding.verdict());
+        report.summary = match top {
+            Some(top) => problem_summary(top, &report.devices),
+            None => healthy_summary(&report.devices),
+        };
+        (!report.devices.is_empty()).then_some(report)
     }
 
     /// The device that the summary is about.

@@ -2,16 +2,17 @@
 
 use super::callers::Callers;
 use super::contents::{Contents, OWN_KEY};
-use super::playing::Player;
+use super::replay::Player;
 use super::requests::Requests;
 use super::start::Start;
 use super::values::{Value, Values};
-use super::{SnapshotError, rhythm};
+use super::{SnapshotError, steps};
 use crate::device::DeviceName;
 use crate::diagnose::Verdict;
 use crate::pool::{Action, TieBreak};
+use crate::replay::{Stage, report_of};
 use crate::report::{DeviceReport, FORMAT, Origin, Report};
-use crate::trace::{Room, Stage, report_of};
+use crate::trace::Room;
 use crate::units::{GIB, size};
 use std::path::Path;
 
@@ -46,7 +47,7 @@ pub fn diagnose(path: &Path, top: Value, values: &Values) -> Result<Report, Snap
     if let Some(report) = carried(top, values) {
         return Ok(report);
     }
-    let (mut callers, times) = (Callers::new(values), rhythm::annotated_times(top, values));
+    let (mut callers, times) = (Callers::new(values), steps::annotated_times(top, values));
     let (mut reports, mut notes) = (Vec::new(), Vec::<String>::new());
     let mut note = |text: &str, applies: bool| {
         if applies && !notes.iter().any(|known| known == text) {
@@ -66,10 +67,10 @@ pub fn diagnose(path: &Path, top: Value, values: &Values) -> Result<Report, Snap
         let mut marks = Vec::new();
         if lacks_stacks {
             note(NO_STACKS, true);
-            marks = rhythm::by_times(entries(), times.get(&index.into()).map_or(&[], |it| it));
+            marks = steps::by_times(entries(), times.get(&index.into()).map_or(&[], |it| it));
             note(BY_ANNOTATIONS, !marks.is_empty());
             if marks.is_empty() {
-                marks = rhythm::by_sizes(entries());
+                marks = steps::by_sizes(entries());
                 note(BY_SIZES, !marks.is_empty());
             }
         }

@@ -1,7 +1,7 @@
 //! PyTorch's memory snapshots: reading them without running them, and writing them.
 //!
 //! `pickle` and `values` read the file, and `contents` checks it. `start` works back to where the
-//! history begins, `playing` acts it out on a device, and `callers` and `requests` make its
+//! history begins, `replay` acts it out on a device, and `callers` and `requests` make its
 //! stacks fit for finding steps. `docs/snapshots.md` has the limits.
 #![forbid(unsafe_code)]
 
@@ -11,10 +11,10 @@ mod diagnosis;
 mod export;
 mod frames;
 mod pickle;
-mod playing;
+mod replay;
 mod requests;
-mod rhythm;
 mod start;
+mod steps;
 mod values;
 mod writing;
 
@@ -22,8 +22,9 @@ pub use export::{export_report, export_trace};
 pub use frames::role;
 
 use crate::report::Report;
-use crate::trace::{self, TraceError, Watched};
+use crate::trace::TraceError;
 use crate::units::{GIB, MIB, size};
+use crate::util::unpack::{self, Watched};
 use std::cell::Cell;
 use std::io;
 use std::path::Path;
@@ -59,12 +60,12 @@ pub fn report(path: &Path, progress: &mut dyn FnMut(u64, u64)) -> Result<Report,
         return Err(SnapshotError(too_large));
     }
     let (packed, excess) = (Cell::new(0), Cell::new(None));
-    let file = trace::open(path, progress).map_err(TraceError::from)?;
+    let file = unpack::open(path, progress).map_err(TraceError::from)?;
     let file = Watched::new(file, |done| {
         packed.set(done);
         Ok(())
     });
-    let source = Watched::new(trace::unpacked(file).map_err(TraceError::from)?, |done| {
+    let source = Watched::new(unpack::unpacked(file).map_err(TraceError::from)?, |done| {
         excess.set(Some(match done {
             _ if done > LARGEST => too_large.clone(),
             _ if done > FIRST_BYTES + MOST_PACKED * packed.get() => {
@@ -77,6 +78,6 @@ pub fn report(path: &Path, progress: &mut dyn FnMut(u64, u64)) -> Result<Report,
     let (top, values) =
         pickle::read(source).map_err(|why| excess.take().map_or(why, SnapshotError))?;
     let mut report = diagnosis::diagnose(path, top, &values)?;
-    trace::illustrate(&mut report);
+    crate::replay::illustrate(&mut report);
     Ok(report)
 }

@@ -3,7 +3,7 @@
 use super::contents::DeviceContents;
 use super::values::{Block, Entry, Values};
 use crate::driver::Address;
-use crate::pool::adopting::Owner;
+use crate::pool::import::Owner;
 use crate::pool::{Action, State};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;

@@ -1,6 +1,7 @@
 //! The file's frame: a signature, a version, then compressed chunks with a checksum each.
 
 use crate::units::MIB;
+use crate::util::unpack::read_up_to;
 use flate2::Compression;
 use flate2::read::{DeflateDecoder, DeflateEncoder};
 use std::io::{self, Read};
@@ -42,13 +43,6 @@ pub enum Next {
     /// The file ends before another chunk does.
     CutOff,
     Damaged,
-}
-
-/// The next `limit` bytes, or all that are left.
-pub fn read_up_to(source: impl Read, limit: u64) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    source.take(limit).read_to_end(&mut bytes)?;
-    Ok(bytes)
 }
 
 pub fn next(source: &mut impl Read) -> io::Result<Next> {

@@ -1,45 +1,35 @@
-//! Recording what a job asks of one device's pool, and playing it again.
+//! The trace file: recording what a job asks of one device's pool, and reading it back.
 //!
-//! A [`Recorder`] writes a file, in the format of `docs/traces.md`. [`read`] turns that, or the
-//! text format, into a [`Trace`]: a checked list of operations that any allocator can perform.
-//! [`report`] acts either out on a device, and so diagnoses it.
+//! A [`Recorder`] writes a file in the format of `docs/traces.md`. [`read`] turns that, or the text
+//! format, into a [`Trace`]: a checked list of operations that any allocator can perform.
 #![forbid(unsafe_code)]
 
 mod builder;
 mod calls;
 mod chunks;
-mod counting;
-mod diagnosis;
+mod definitions;
 mod encoding;
-mod log;
-mod naming;
+mod interner;
 mod notes;
 mod queue;
 mod reading;
 mod recorder;
 mod records;
-mod replay;
-mod search;
-mod source;
-mod stage;
-mod story;
 mod text;
 mod writer;
 
-pub use counting::Counted;
-pub use diagnosis::report;
+#[cfg(not(test))]
+pub use crate::compat::trace::*;
 pub use reading::{read, read_from};
 pub use recorder::Recorder;
-pub use replay::{ROOMY, Run, replay};
-pub use search::{Fit, smallest_card};
 pub use writer::{Destination, Opened};
 
-pub(crate) use builder::MOST_LIVE;
-pub(crate) use calls::{Call, Calls, Point};
-pub(crate) use diagnosis::act_out;
-pub(crate) use log::Log;
-pub(crate) use source::{Watched, open, unpacked};
-pub(crate) use stage::{Room, Stage, illustrate, report_of};
+pub(crate) use builder::{MOST_LIVE, MOST_OPS, Streams, nothing_in_it, too_many_events, too_much};
+pub(crate) use calls::{Call, Calls, Point, numbered};
+pub(crate) use definitions::Glossary;
+pub(crate) use notes::{Note, Room};
+pub(crate) use reading::{Checked, Sink, feed};
+pub(crate) use records::Request;
 
 use crate::pool::TieBreak;
 use serde::{Deserialize, Serialize};

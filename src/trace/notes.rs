@@ -2,8 +2,15 @@
 //! one before, and then has a letter and three numbers, so a reader can pass over any letter.
 
 use super::records::{put_number, take_number};
-use super::stage::Room;
 use crate::track::Models;
+
+/// What a file says about the card.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Room {
+    pub total: u64,
+    pub outside: u64,
+    pub limit: Option<u64>,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Note {

@@ -1,13 +1,11 @@
 //! Telling a file's format from its first bytes, and reading the recorded one.
 
 use super::builder::Builder;
-use super::chunks::{
-    self, DEFINITIONS, END, EVENTS, HEAD, NOTES, Next, SIGNATURE, VERSION, read_up_to,
-};
+use super::chunks::{self, DEFINITIONS, END, EVENTS, HEAD, NOTES, Next, SIGNATURE, VERSION};
 use super::notes::Note;
 use super::records::{Record, Request};
-use super::source::{peek, unpacked};
 use super::{Ending, Header, Trace, TraceError, text};
+use crate::util::unpack::{peek, read_up_to, unpacked};
 use std::io::Read;
 use std::path::Path;
 

@@ -1,10 +1,9 @@
 //! The pool's listener. Under the device's lock it only queues events, and a thread writes them.
 
 use super::Ending;
-use super::naming::Naming;
-use super::notes::Note;
+use super::interner::Naming;
+use super::notes::{Note, Room};
 use super::queue::{Heard, Queue};
-use super::stage::Room;
 use super::writer::{self, Destination};
 use crate::diagnose::Holders;
 use crate::driver::Address;

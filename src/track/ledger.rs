@@ -1,9 +1,9 @@
 //! What each site holds. An allocation or a free costs a few additions; the end of a step costs
 //! a visit to the sites that it touched.
 
-use super::clock::Time;
 use super::sizes::Sizes;
 use super::stack::SiteId;
+use super::steps::Time;
 use super::trend::{Level, Trend};
 use crate::pool::{Allocation, Tag};
 use serde::{Deserialize, Serialize};

@@ -5,26 +5,23 @@
 //!   next, so every site is sampled at the same point of the loop.
 #![forbid(unsafe_code)]
 
-mod clock;
-mod lane;
 mod ledger;
-mod plain;
 mod position;
-mod repeat;
 mod sizes;
 mod stack;
+mod steps;
 mod timeline;
 mod trend;
 
-pub use clock::{Clock, Phase, Signal, Time};
 pub use ledger::{Amount, Holding, Ledger, Outlier, Site};
 pub use position::Work;
 pub use stack::{Caller, Context, Frame, Function, Models, Role, SiteId, Stacks};
+pub use steps::{Clock, Phase, Signal, Time};
 pub use timeline::Row;
 pub use trend::{BREAK, Climb, Level, Record, Trend};
 
 use crate::pool::{Allocation, Pool, Tag};
-use clock::Tick;
+use steps::Tick;
 use timeline::Timeline;
 
 /// Kept apart from the pool's peaks, which frameworks reset.

@@ -1,6 +1,6 @@
 //! How one site's live bytes move from step to step, in constant space.
 
-use super::clock::Time;
+use super::steps::Time;
 
 const MAX_RECORDS: usize = 64;
 /// A pause this many times longer than those around it marks a new beginning.

@@ -1,7 +1,7 @@
 //! Adding pages to the heap.
 
 use super::Page;
-use super::litter::Piece;
+use super::deferred_release::Piece;
 use super::spans::{Span, span_at};
 use crate::driver::{Address, DriverError, PAGE_GRAIN};
 use crate::pool::block::{Block, State};

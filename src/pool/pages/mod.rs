@@ -19,12 +19,12 @@
 //! that the work on them is over.
 
 mod budget;
-mod common;
+mod deferred_release;
 mod export;
 mod fence;
 mod growth;
-mod litter;
 mod pieces;
+mod shared_bin;
 mod shrinking;
 mod spans;
 mod validate;
@@ -60,10 +60,10 @@ pub(super) struct Heap {
     budget: budget::Budget,
     /// The stream that last looked beyond its own blocks.
     searcher: u64,
-    common: common::Common,
+    common: shared_bin::Common,
     windows: windows::Windows,
     fences: fence::Fences,
-    litter: litter::Litter,
+    litter: deferred_release::Litter,
     /// Whether the driver has virtual memory, once it has been asked.
     supported: Option<bool>,
     notice: Option<String>,

@@ -1,7 +1,7 @@
 //! Giving idle pages back to the driver.
 
 use super::Heap;
-use super::litter::Piece;
+use super::deferred_release::Piece;
 use super::spans::Span;
 use crate::driver::{Address, DriverError};
 use crate::pool::Pool;

@@ -1,7 +1,7 @@
 //! Windows: scattered idle pages, mapped side by side.
 
 use super::Heap;
-use super::litter::{Litter, Piece};
+use super::deferred_release::{Litter, Piece};
 use super::spans::{Span, span_at};
 use crate::driver::{Address, DriverError};
 use crate::pool::block::{Block, BlockId, State};

@@ -1,0 +1,51 @@
+//! Passing the tracker's knowledge to the trace recorder, which hears only the pool by itself.
+
+use super::{Device, History};
+use crate::trace::{Recorder, Room};
+use crate::track::{Caller, Signal};
+
+impl Device {
+    /// Tells the recorder, if there is one, who is about to ask for memory.
+    #[inline(always)]
+    pub(super) fn record_request(&mut self, size: u64, caller: &impl Caller) {
+        if self.pool.listener::<Recorder>().is_some() {
+            self.record_caller(size, caller);
+        }
+    }
+
+    #[inline(never)]
+    fn record_caller(&mut self, size: u64, caller: &dyn Caller) {
+        let is_due = self.tracking(|_, pool| {
+            let fraction = pool.fraction();
+            pool.listener::<Recorder>().is_some_and(|it| it.hear_request(size, caller, fraction))
+        });
+        if is_due == Some(true) {
+            self.record_state();
+        }
+    }
+
+    /// Tells the recorder, if there is one, of a signal that the device is about to get.
+    pub fn record_signal(&mut self, signal: &Signal) {
+        if let Some(recorder) = self.pool.listener::<Recorder>() {
+            recorder.hear_signal(signal);
+        }
+    }
+
+    /// Tells the recorder, if there is one, about the card and the holders.
+    pub fn record_state(&mut self) {
+        if self.pool.listener::<Recorder>().is_none_or(|recorder| !recorder.has_requests()) {
+            return;
+        }
+        self.tracking(|History { tracker, holders, .. }, pool| {
+            let (reserved, fraction) = (pool.stats().reserved_bytes.now(), pool.fraction());
+            let room = pool.card().ok().map(|card| Room {
+                total: card.total,
+                outside: card.total.saturating_sub(card.free).saturating_sub(reserved),
+                limit: (fraction < 1.0).then_some((fraction * card.total as f64) as u64),
+            });
+            if let Some(recorder) = pool.listener::<Recorder>() {
+                recorder.hear_state(room, tracker.stacks(), holders);
+            }
+        });
+    }
+}

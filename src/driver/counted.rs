@@ -1,0 +1,111 @@
+//! Counting a driver's calls, for benchmarks.
+
+use super::{Address, Card, Driver, DriverError, Event, PageHandle, Pager, Process, Stream};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+type Outcome<T = ()> = Result<T, DriverError>;
+
+/// Counts the successful calls that make, release, map, unmap or grant access to memory. On CUDA,
+/// each of them is one call of NVIDIA's driver.
+pub struct Counted<D> {
+    pub driver: D,
+    pub calls: Arc<AtomicU64>,
+}
+
+impl<D> Counted<D> {
+    fn count<T>(&mut self, call: impl FnOnce(&mut D) -> Outcome<T>) -> Outcome<T> {
+        call(&mut self.driver).inspect(|_| _ = self.calls.fetch_add(1, Relaxed))
+    }
+}
+
+#[deny(clippy::missing_trait_methods)]
+impl<D: Driver + Pager> Driver for Counted<D> {
+    fn allocate(&mut self, size: u64) -> Outcome<Address> {
+        self.count(|driver| driver.allocate(size))
+    }
+
+    fn release(&mut self, address: Address) -> Outcome {
+        self.count(|driver| driver.release(address))
+    }
+
+    fn card(&mut self) -> Outcome<Card> {
+        self.driver.card()
+    }
+
+    fn other_processes(&mut self) -> Vec<Process> {
+        self.driver.other_processes()
+    }
+
+    fn record(&mut self, stream: Stream) -> Outcome<Event> {
+        self.driver.record(stream)
+    }
+
+    fn is_complete(&mut self, event: &Event) -> Outcome<bool> {
+        self.driver.is_complete(event)
+    }
+
+    fn wait(&mut self, event: &Event) -> Outcome {
+        self.driver.wait(event)
+    }
+
+    fn recycle(&mut self, event: Event) {
+        self.driver.recycle(event)
+    }
+
+    fn is_capturing(&mut self, stream: Stream) -> Outcome<bool> {
+        self.driver.is_capturing(stream)
+    }
+
+    fn export(&mut self, address: Address) -> Outcome<Vec<u8>> {
+        self.driver.export(address)
+    }
+
+    fn pager(&mut self) -> Outcome<&mut dyn Pager> {
+        self.driver.pager()?;
+        Ok(self)
+    }
+}
+
+#[deny(clippy::missing_trait_methods)]
+impl<D: Pager> Pager for Counted<D> {
+    fn reserve(&mut self, size: u64) -> Outcome<Address> {
+        self.driver.reserve(size)
+    }
+
+    fn unreserve(&mut self, address: Address, size: u64) -> Outcome {
+        self.driver.unreserve(address, size)
+    }
+
+    fn create(&mut self, size: u64) -> Outcome<PageHandle> {
+        self.count(|driver| driver.create(size))
+    }
+
+    fn destroy(&mut self, page: PageHandle) -> Outcome {
+        self.count(|driver| driver.destroy(page))
+    }
+
+    fn map(&mut self, address: Address, size: u64, page: PageHandle) -> Outcome {
+        self.count(|driver| driver.map(address, size, page))
+    }
+
+    fn grant(&mut self, address: Address, size: u64) -> Outcome {
+        self.count(|driver| driver.grant(address, size))
+    }
+
+    fn unmap(&mut self, address: Address, size: u64) -> Outcome {
+        self.count(|driver| driver.unmap(address, size))
+    }
+
+    fn synchronize(&mut self) -> Outcome {
+        self.driver.synchronize()
+    }
+
+    fn add_peer(&mut self, peer: u32) {
+        self.driver.add_peer(peer)
+    }
+
+    fn export_pages(&mut self, pages: &[(PageHandle, u64)]) -> Outcome<Vec<u8>> {
+        self.driver.export_pages(pages)
+    }
+}

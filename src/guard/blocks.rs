@@ -1,0 +1,82 @@
+//! A scope's live blocks, as the pool and the job's tracker know them.
+
+use super::verdict::{Block, Claims, Culprit};
+use super::{Group, Wanted};
+use crate::device::{Device, SEARCHED_SITES};
+use crate::diagnose::Purpose;
+use crate::driver::Address;
+use crate::pool::State;
+use crate::track::SiteId;
+use rustc_hash::FxHashMap;
+use std::collections::BTreeMap;
+
+const MAX_ADDRESSES: usize = 2000;
+
+impl Device {
+    /// The scope's live blocks, but for workspaces. `None` if tracking has stopped.
+    fn blocks_of(&mut self, id: u64, claims: &Claims) -> Option<Vec<Block>> {
+        let live = self.scope(id)?.live.clone();
+        let (tracker, mut purposes) = (&self.history()?.tracker, FxHashMap::default());
+        let views = self.pool.segments().flat_map(|segment| segment.blocks);
+        let blocks = views.filter(|view| view.state == State::Live).filter_map(|view| {
+            let (&(series, size), site) = (live.get(&view.address)?, SiteId(view.tag.site));
+            let purpose = *purposes.entry(site).or_insert_with(|| Purpose::of(site, tracker));
+            let (address, claim) = (view.address, claims.get(&view.address).copied());
+            (purpose != Purpose::Workspace).then_some(Block {
+                address,
+                size,
+                series,
+                site,
+                purpose,
+                claim,
+            })
+        });
+        Some(blocks.collect())
+    }
+
+    /// The live blocks that were born in the scope, by the lines of `file` on their stack.
+    pub fn born_in_scope(&mut self, id: u64, file: &str) -> Vec<(Vec<u32>, Vec<Address>)> {
+        let mut by_site = BTreeMap::<SiteId, Vec<Address>>::new();
+        for block in self.blocks_of(id, &Claims::default()).into_iter().flatten() {
+            by_site.entry(block.site).or_default().push(block.address);
+        }
+        let lines = |site| {
+            let frames = self.history().into_iter().flat_map(|it| it.tracker.stacks().lines(site));
+            frames.filter(|(function, _)| function.file == file).map(|(_, line)| line).collect()
+        };
+        by_site.into_iter().map(|(site, addresses)| (lines(site), addresses)).collect()
+    }
+
+    /// Largest first.
+    pub(super) fn culprits(&mut self, id: u64, claims: &Claims) -> Option<Vec<(Group, Culprit)>> {
+        let blocks = self.blocks_of(id, claims)?;
+        let mut culprits = Vec::from_iter(self.scope(id)?.culprits(&blocks));
+        culprits.sort_by_key(|(_, culprit)| std::cmp::Reverse(culprit.held.bytes));
+        Some(culprits)
+    }
+
+    /// Whose holders are worth a search: with no `claims`, of whatever is growing.
+    pub fn scope_suspects(&mut self, id: u64, claims: Option<&Claims>) -> Vec<Wanted> {
+        let culprits = match claims {
+            Some(claims) => self.culprits(id, claims),
+            None => self.growing(id),
+        };
+        let wanted = |(group, culprit): (Group, Culprit)| {
+            let grad_mode = self.history()?.tracker.stacks().ran_in_grad_mode(culprit.job_site?);
+            let stride = culprit.addresses.len().div_ceil(MAX_ADDRESSES);
+            Some((group, culprit.addresses.into_iter().step_by(stride).collect(), grad_mode))
+        };
+        culprits.into_iter().flatten().filter_map(wanted).take(SEARCHED_SITES).collect()
+    }
+
+    fn growing(&mut self, id: u64) -> Option<Vec<(Group, Culprit)>> {
+        let blocks = self.blocks_of(id, &Claims::default())?;
+        let (scope, mut groups) = (self.scope(id)?, BTreeMap::<Group, Culprit>::new());
+        for block in blocks.iter().filter(|block| scope.series[block.series].1.is_growing()) {
+            groups.entry(scope.group(block.series, block.site)).or_default().take(block);
+        }
+        let mut groups = Vec::from_iter(groups);
+        groups.sort_by_key(|(_, culprit)| std::cmp::Reverse(culprit.held.bytes));
+        Some(groups)
+    }
+}

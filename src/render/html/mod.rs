@@ -1,0 +1,82 @@
+//! A report as one offline HTML file.
+//!
+//! Words, tables and source text are written here as HTML, and can be read without scripts. The
+//! charts are worked out here too, and the scripts in `assets` draw them from the page's JSON.
+//! Nothing in a report is trusted: not its text, its indices, its sums or its size.
+
+mod detail;
+mod device;
+mod errors;
+mod flame;
+mod growth;
+mod markup;
+mod parts;
+mod segments;
+mod sites;
+mod timeline;
+mod verdict;
+
+use crate::report::Report;
+use detail::Detail;
+use markup::{Html, html};
+use parts::Context;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
+/// No page is larger than this, in bytes.
+pub const MAX_SIZE: usize = 1_900_000;
+
+const STYLE: &str = concat!(
+    include_str!("vendor/uplot/uPlot.min.css"),
+    include_str!("assets/page.css"),
+    include_str!("assets/charts.css"),
+);
+const SCRIPT: &str = concat!(
+    "/* uPlot\n",
+    include_str!("vendor/uplot/LICENSE"),
+    "*/\n",
+    include_str!("vendor/uplot/uPlot.iife.min.js"),
+    include_str!("assets/common.js"),
+    include_str!("assets/marks.js"),
+    include_str!("assets/timeline.js"),
+    include_str!("assets/flame.js"),
+    include_str!("assets/segments.js"),
+    include_str!("assets/page.js"),
+);
+
+/// The page. `preface` is plain text about the run's other ranks, shown under the verdict.
+pub fn render(report: &Report, preface: &[String]) -> String {
+    let mut page = String::new();
+    for detail in Detail::ever_less() {
+        page = render_with(Context::new(report, detail), preface);
+        if page.len() <= MAX_SIZE {
+            break;
+        }
+    }
+    page
+}
+
+fn render_with(context: Context, preface: &[String]) -> String {
+    let body = html!(
+        "{}{}{}{}{}",
+        verdict::verdict(context.favoured()),
+        verdict::other_ranks(context, preface),
+        device::devices(context),
+        verdict::other_findings(context.favoured()),
+        parts::sources(context),
+    );
+    // A second defence, behind escaping. It depends on the job's text, which so cannot contain it.
+    let nonce = BuildHasherDefault::<DefaultHasher>::default().hash_one(&body);
+    html!(
+        include_str!("assets/page.html"),
+        nonce,
+        verdict::title(context.report),
+        Html::trusted(STYLE),
+        Html::trusted(include_str!("assets/dark.css")),
+        verdict::process(context.report),
+        body,
+        context.report.vramscope,
+        nonce,
+        Html::trusted(SCRIPT),
+    )
+    .into_string()
+}

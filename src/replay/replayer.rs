@@ -1,0 +1,316 @@
+//! Acting a trace out on a device. The pool places the blocks again, and the notes say when it
+//! released segments and what it had to wait for.
+
+use super::ROOMY;
+use super::device::Stage;
+use super::log::Log;
+use crate::device::DeviceName;
+use crate::diagnose::Holder;
+use crate::driver::Address;
+use crate::pool::import::{Held, Owner};
+use crate::pool::{Action, Allocation, Change, Policy, PoolError, PoolId, Tag};
+use crate::settings::Settings;
+use crate::trace::{
+    Checked, Glossary, Header, MOST_LIVE, MOST_OPS, Note, Request, Room, Sink, Streams, numbered,
+    too_much,
+};
+use crate::track::{Models, Signal, SiteId};
+use crate::units::{GIB, size};
+use rustc_hash::FxHashMap;
+
+/// Only the size of pages depends on it.
+const UNKNOWN_CARD: u64 = 80 * GIB;
+const MOST_RESERVED: u64 = 4 * MOST_LIVE;
+const LARGEST_REQUEST: u64 = 1 << 60;
+/// Diagnosing an error costs a visit to every block, and a report keeps only those at each end.
+pub const ERRORS_AT_EACH_END: u64 = 64;
+
+pub struct Story {
+    pub stage: Stage,
+    pub glossary: Glossary,
+    /// Without notes, the trace's steps are taken as they stand, and no block is pending.
+    pub has_notes: bool,
+    pub allocations: u64,
+    pub errors: u64,
+    /// How many errors an earlier reading has counted.
+    pub errors_in_all: Option<u64>,
+    events: usize,
+    streams: Streams,
+    /// The private pools that have a user, by the file's names.
+    pools: FxHashMap<u64, PoolId>,
+    pools_ever: u64,
+    /// The address of each live block that has any bytes, and whether another stream uses it.
+    live: FxHashMap<u64, Option<(Address, bool)>>,
+    pending: FxHashMap<u64, Held>,
+    /// What notes have said about the next event.
+    reusable: Vec<Held>,
+    released: FxHashMap<(u64, u64), u64>,
+    next: Option<Note>,
+    free_bytes: Option<u64>,
+    time: u64,
+}
+
+impl Story {
+    /// `room` is for a trace that has no notes. With `logs`, the pool gets a [`Log`].
+    pub fn new(room: Option<Room>, logs: bool) -> Self {
+        let header = Header::default();
+        let mut stage = Stage::new(DeviceName::Cuda(0), Policy::default(), header.tie_break());
+        stage.room = room;
+        if logs {
+            stage.device.pool.add_listener(Box::new(Log::default()));
+        }
+        let (glossary, streams, pools, live, pending, released) = Default::default();
+        let (reusable, next, free_bytes, has_notes) = Default::default();
+        let [allocations, errors, pools_ever, time] = [0; 4];
+        Self {
+            stage,
+            glossary,
+            has_notes,
+            allocations,
+            errors,
+            errors_in_all: None,
+            events: 0,
+            streams,
+            pools,
+            pools_ever,
+            live,
+            pending,
+            reusable,
+            released,
+            next,
+            free_bytes,
+            time,
+        }
+    }
+
+    pub fn begin_event(&mut self) {
+        self.events += 1;
+        self.reusable.drain(..).for_each(|held| self.stage.device.pool.end_wait(held));
+        if !self.released.is_empty() {
+            self.stage.device.pool.release_like(std::mem::take(&mut self.released));
+        }
+    }
+
+    /// CUDA gives small handles meanings of their own.
+    fn handle(&mut self, stream: u64) -> Checked<u64> {
+        Ok(u64::from(self.streams.number(stream)?) << 8)
+    }
+
+    /// Tells the tracker of a request. A step that it ends still has the pending blocks and the
+    /// segments that it releases.
+    fn request(&mut self, Request { size, stream, pool }: Request) -> Checked<(Tag, Owner)> {
+        let calls = &self.glossary.calls;
+        let caller = match self.next.take() {
+            Some(Note::Caller { call, models }) => calls.caller(call, models),
+            Some(Note::Inherited { call }) => calls.earlier_caller(call),
+            _ => calls.caller(0, Models::default()),
+        };
+        let tag = self.stage.request(size, &caller);
+        if let Some(log) = self.stage.device.pool.listener::<Log>() {
+            log.site = SiteId(tag.site);
+        }
+        self.begin_event();
+        if pool != 0 && !self.pools.contains_key(&pool) {
+            self.pools_ever += 1;
+            if self.pools_ever > u16::MAX.into() {
+                return Err("there are more than 65,535 private pools".into());
+            }
+            self.pools.insert(pool, PoolId(0, self.pools_ever));
+            self.stage.device.pool.retain_pool(PoolId(0, self.pools_ever));
+        }
+        Ok((tag, Owner { stream: self.handle(stream)?, pool: self.pools.get(&pool).copied() }))
+    }
+
+    /// The job got its block, so a pool that finds no room is given more.
+    fn place(&mut self, size: u64, owner: Owner, tag: Tag) -> Result<Allocation, PoolError> {
+        let is_paged = self.stage.device.pool.policy().paged;
+        let room = match self.stage.room {
+            Some(room) if !self.has_notes => Room { limit: Some(room.total), ..room },
+            Some(room) if is_paged => room,
+            _ => Room { total: UNKNOWN_CARD, ..Room::default() },
+        };
+        self.stage.show(Some(room));
+        match self.stage.device.pool.allocate(size, owner.stream, tag) {
+            Err(PoolError::OutOfMemory(_)) => {
+                let total = room.total.max(2 * (self.stage.reserved() + size) + GIB);
+                self.stage.show(Some(Room { total, ..Room::default() }));
+                self.stage.device.pool.allocate(size, owner.stream, tag)
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn place_in_pool(
+        &mut self,
+        size: u64,
+        owner: Owner,
+        tag: Tag,
+    ) -> Result<Allocation, PoolError> {
+        let Some(private) = owner.pool else { return self.place(size, owner, tag) };
+        self.stage.device.pool.begin_capture(private, Box::new(|_| Ok(true)))?;
+        let block = self.place(size, owner, tag)?;
+        self.stage.device.pool.end_capture(private)?;
+        self.stage.device.pool.release_pool(private).map(|()| block)
+    }
+}
+
+impl Sink for Story {
+    fn is_full(&self) -> bool {
+        self.events >= MOST_OPS
+    }
+
+    fn header(&mut self, header: Header) {
+        if self.events > 0 || self.has_notes {
+            return;
+        }
+        let name = match header.device.strip_prefix("cuda:") {
+            None if header.device == "host" => DeviceName::Host,
+            index => DeviceName::Cuda(index.and_then(|it| it.parse().ok()).unwrap_or(0)),
+        };
+        let policy = Settings::default().with(&header.settings).unwrap_or_default().policy;
+        let mut stage =
+            Stage::new(name, Policy { reject_above: None, ..policy }, header.tie_break());
+        if self.stage.device.pool.listener::<Log>().is_some() {
+            stage.device.pool.add_listener(Box::new(Log::default()));
+        }
+        stage.room = self.stage.room;
+        self.stage = stage;
+    }
+
+    fn allocate(&mut self, id: u64, request: Request) -> Checked {
+        let active = self.stage.device.pool.stats().requested_bytes.now();
+        if self.live.contains_key(&id) {
+            return Err(format!("block {id} is allocated while it is live"));
+        } else if request.size.saturating_add(active) > MOST_LIVE {
+            return Err(too_much(request.size));
+        } else if self.stage.reserved() > MOST_RESERVED {
+            return Err(format!("the job has reserved more than {}", size(MOST_RESERVED)));
+        }
+        let (tag, owner) = self.request(request)?;
+        let block = (request.size > 0).then(|| self.place_in_pool(request.size, owner, tag));
+        let block =
+            block.transpose().map_err(|error| format!("block {id} has no place: {error}"))?;
+        block.inspect(|block| self.stage.device.import_block(block));
+        self.allocations += u64::from(block.is_some());
+        self.live.insert(id, block.map(|block| (block.address, false)));
+        Ok(())
+    }
+
+    fn refuse(&mut self, request: Request) -> Checked {
+        let (tag, owner) = self.request(request)?;
+        if owner.pool.is_none() {
+            self.empty_cache();
+        }
+        let (reserved, free) =
+            (self.stage.reserved(), self.free_bytes.take().map(|it| it.min(ROOMY)));
+        let least = Room { total: reserved + free.unwrap_or(0), ..Room::default() };
+        let mut room = self.stage.room.unwrap_or(least);
+        room.outside = free.map_or(room.outside, |free| room.total.saturating_sub(free + reserved));
+        self.stage.room = Some(room);
+        let size = request.size.clamp(1, LARGEST_REQUEST);
+        if let Some(log) = self.stage.device.pool.listener::<Log>() {
+            let (address, Owner { stream, pool }) =
+                (free.unwrap_or(room.total.saturating_sub(reserved)), owner);
+            log.add(Change { action: Action::OutOfMemory, address, size, stream, pool });
+        }
+        let time = (self.time > 0).then_some(self.time as f64 / 1000.0);
+        let is_late = |all: u64| all.saturating_sub(self.errors) <= ERRORS_AT_EACH_END;
+        if self.errors < ERRORS_AT_EACH_END || self.errors_in_all.is_some_and(is_late) {
+            self.stage.refuse(size, owner, SiteId(tag.site), time);
+        }
+        self.errors += 1;
+        Ok(())
+    }
+
+    fn free(&mut self, id: u64) -> Checked {
+        self.begin_event();
+        let block = self.live.remove(&id);
+        let block = block.ok_or_else(|| format!("block {id} is freed, but is not live"))?;
+        let Some((address, is_shared)) = block else { return Ok(()) };
+        let device = &mut self.stage.device;
+        let (block, held) = device.pool.begin_wait(address).map_err(|error| error.to_string())?;
+        device.import_free(&block);
+        match is_shared && self.has_notes {
+            true => _ = self.pending.insert(id, held),
+            false => device.pool.end_wait(held),
+        }
+        Ok(())
+    }
+
+    fn record_stream(&mut self, id: u64, stream: u64) -> Checked {
+        self.begin_event();
+        self.handle(stream)?;
+        let block = self.live.get_mut(&id);
+        if let Some((_, is_shared)) =
+            block.ok_or_else(|| format!("block {id} is used, but is not live"))?
+        {
+            *is_shared = true;
+        }
+        Ok(())
+    }
+
+    fn empty_cache(&mut self) {
+        self.begin_event();
+        // This driver refuses nothing.
+        let _ = self.stage.device.pool.empty_cache(None);
+    }
+
+    fn drop_pool(&mut self, pool: u64) {
+        self.begin_event();
+        if let Some(pool) = self.pools.remove(&pool) {
+            let _ = self.stage.device.pool.release_pool(pool);
+        }
+    }
+
+    fn end_step(&mut self) {
+        self.begin_event();
+        if !self.has_notes {
+            self.stage.signal(&Signal::Step);
+        }
+    }
+
+    fn define(&mut self, lines: &[u8]) -> Checked {
+        self.glossary.add(lines)
+    }
+
+    fn note(&mut self, note: Note, latest_id: u64) {
+        self.has_notes = true;
+        self.events += usize::from(!matches!(note, Note::Caller { .. }) || self.next.is_some());
+        match note {
+            Note::Caller { .. } => self.next = Some(note),
+            Note::Inherited { .. } => (self.next, self.stage.starts_late) = (Some(note), true),
+            Note::Elapsed(milliseconds) => {
+                self.time = self.time.saturating_add(milliseconds);
+                if let Some(log) = self.stage.device.pool.listener::<Log>() {
+                    log.time = self.time;
+                }
+            }
+            Note::Room(room) if (1..=ROOMY).contains(&room.total) => self.stage.room = Some(room),
+            Note::Free(bytes) => self.free_bytes = Some(bytes),
+            Note::Reusable { age } => {
+                self.reusable.extend(self.pending.remove(&latest_id.wrapping_sub(age)))
+            }
+            Note::Released { size, stream } => {
+                if let Ok(handle) = self.handle(stream) {
+                    *self.released.entry((size, handle)).or_default() += 1;
+                }
+            }
+            Note::Holder(number) => {
+                if let Some(it) = numbered(&self.glossary.holders, number).cloned() {
+                    let tag =
+                        self.stage.request(0, &self.glossary.calls.earlier_caller(it.call.into()));
+                    let holder = Holder { kind: it.kind, path: it.path, advice: it.advice };
+                    self.stage.device.set_holder(SiteId(tag.site), holder);
+                }
+            }
+            Note::Step => self.stage.signal(&Signal::Step),
+            Note::Epoch => self.stage.signal(&Signal::Epoch),
+            Note::Phase(number) => {
+                self.stage.signal(&Signal::Phase(numbered(&self.glossary.phases, number).cloned()))
+            }
+            Note::EpochCounter { changed } => self.stage.signal(&Signal::EpochCounter { changed }),
+            Note::LoaderPass(place) => self.stage.signal(&Signal::LoaderPass(place)),
+            Note::Room(_) | Note::Unknown => {}
+        }
+    }
+}

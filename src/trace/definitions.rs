@@ -1,0 +1,48 @@
+//! Reading a trace's definitions: the functions, stacks, phases and holders that notes refer to.
+
+use super::calls::{Calls, Definition, Holding, role_named};
+use super::interner::{DEEPEST, MOST_FRAMES};
+use super::reading::Checked;
+use crate::track::Function;
+use crate::units::{MIB, size};
+
+const MOST_DEFINED: u64 = 512 * MIB;
+const LONGEST_NAME: usize = 4096;
+
+/// What a trace has defined so far.
+#[derive(Default)]
+pub struct Glossary {
+    pub calls: Calls,
+    pub phases: Vec<String>,
+    pub holders: Vec<Holding>,
+    bytes: u64,
+}
+
+impl Glossary {
+    /// A line of an unknown kind is passed over.
+    pub fn add(&mut self, lines: &[u8]) -> Checked {
+        self.bytes += lines.len() as u64;
+        if self.bytes > MOST_DEFINED || self.calls.calls.len() > MOST_FRAMES {
+            return Err(format!("its stacks take more than {}", size(MOST_DEFINED)));
+        }
+        let cut = |text: String| text.chars().take(LONGEST_NAME).collect();
+        let lines = lines.split(|&byte| byte == b'\n').filter(|line| !line.is_empty());
+        for definition in lines.filter_map(|line| serde_json::from_slice(line).ok()) {
+            match definition {
+                Definition::Function { file, name, role, library } => {
+                    let (file, name, role) = (cut(file), cut(name), role_named(&role));
+                    self.calls.functions.push(Function { file, name, role, library }.into())
+                }
+                Definition::Call(call) if call.frames.len() + call.inner.len() > DEEPEST => {
+                    self.calls.calls.push(Default::default())
+                }
+                Definition::Call(call) => self.calls.calls.push(call),
+                Definition::Phase(name) => self.phases.push(cut(name)),
+                Definition::Holder(it) => {
+                    self.holders.push(Holding { path: cut(it.path), advice: cut(it.advice), ..it })
+                }
+            }
+        }
+        Ok(())
+    }
+}

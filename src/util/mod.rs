@@ -1,0 +1,3 @@
+//! Helpers that know nothing about allocators.
+
+pub(crate) mod unpack;
