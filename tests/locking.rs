@@ -1,13 +1,13 @@
 //! Shuttle explores the interleavings of the engine's locks and atomics, in the engine's own source.
 
-#[path = "../cdylib/src/engine/keeper.rs"]
+#[path = "../cdylib/src/engine/flusher.rs"]
 mod keeper;
 #[path = "../cdylib/src/engine/owners.rs"]
 mod owners;
 
-use shuttle::sync::{self, Arc, Mutex, MutexGuard};
 use shuttle::thread;
 use std::collections::BTreeMap;
+use sync::{Arc, Mutex, lock};
 use vramscope::device::{Device, DeviceError, DeviceName, News};
 use vramscope::driver::model::ModelDriver;
 use vramscope::pool::{Policy, Pool, TieBreak};
@@ -16,11 +16,13 @@ use vramscope::units::MIB;
 
 const SCHEDULES: usize = 2000;
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap()
-}
+mod sync {
+    pub use shuttle::sync::*;
 
-mod system {
+    pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+        mutex.lock().unwrap()
+    }
+
     pub fn spawn(_: &str, work: impl FnOnce() + Send + 'static) -> Result<(), ()> {
         shuttle::thread::spawn(work);
         Ok(())

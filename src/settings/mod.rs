@@ -1,9 +1,15 @@
 //! The allocator's settings, in the syntax of `PYTORCH_CUDA_ALLOC_CONF`.
 #![forbid(unsafe_code)]
 
+mod driver_choice;
+mod environment;
+mod run_name;
 mod syntax;
 mod values;
 
+pub use driver_choice::uses_cuda;
+pub use environment::{INHERITED, VARIABLES, anchored, choose, environment};
+pub use run_name::{RUN, run_name};
 pub use syntax::quote;
 
 use crate::pool::Policy;

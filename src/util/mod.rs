@@ -1,3 +1,5 @@
 //! Helpers that know nothing about allocators.
 
+#[allow(unsafe_code)]
+pub mod os;
 pub(crate) mod unpack;

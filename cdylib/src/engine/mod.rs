@@ -3,27 +3,29 @@
 //! Locks are taken in the order settings, device, code table. None is held while waiting for the
 //! GIL. They are the standard library's, which a forked child can safely unlock.
 
+mod flusher;
 mod fork;
-mod keeper;
 mod owners;
 pub mod reentry;
 mod reporting;
 mod tracing;
 
+pub use fork::Paused;
 pub use reporting::{announce, current_report, describe, finish, keep_no_report, report_now};
 
-use crate::{lock, say};
+use crate::sync::lock;
 use std::mem::discriminant;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use vramscope::device::{Device, DeviceName};
+use vramscope::driver::Counted;
 use vramscope::driver::cuda::CudaDriver;
 use vramscope::driver::host::HostDriver;
 use vramscope::driver::{Address, Driver};
 use vramscope::pool::{Pool, PoolError, TieBreak};
 use vramscope::settings::{Settings, SettingsError};
-use vramscope::trace::Counted;
 use vramscope::track::Signal;
+use vramscope::util::os::say;
 
 struct Setup {
     settings: Settings,
@@ -108,8 +110,9 @@ pub fn reconfigure(
     Ok(())
 }
 
-/// Creates `cuda_devices` devices, or the host's if there is no count. Later calls do nothing.
-pub fn start(cuda_devices: Option<u32>, tie_break: TieBreak) -> Result<(), PoolError> {
+/// Creates `cuda_devices` devices, or the host's if there is no count. Returns whether it did:
+/// later calls do nothing.
+pub fn start(cuda_devices: Option<u32>, tie_break: TieBreak) -> Result<bool, PoolError> {
     let guard = lock(&SETUP);
     let setup =
         guard.as_ref().ok_or_else(|| PoolError::Misuse("vramscope is not installed".into()))?;
@@ -135,11 +138,7 @@ pub fn start(cuda_devices: Option<u32>, tie_break: TieBreak) -> Result<(), PoolE
         )?]),
     };
     TIE_BREAK.get_or_init(|| tie_break);
-    if DEVICES.set(devices).is_ok() {
-        drop(guard);
-        fork::register();
-    }
-    Ok(())
+    Ok(DEVICES.set(devices).is_ok())
 }
 
 pub fn device_count() -> i32 {
@@ -181,25 +180,12 @@ pub fn each_device() -> impl Iterator<Item = MutexGuard<'static, Device>> {
     (0..device_count()).filter_map(|index| device(index).ok())
 }
 
-pub fn signal(signal: Signal) {
-    if !is_started() {
-        let mut guard = lock(&SETUP);
-        if let Some(setup) = guard.as_mut().filter(|_| !is_started()) {
-            setup.early_signals.retain(|earlier| discriminant(earlier) != discriminant(&signal));
-            return setup.early_signals.push(signal);
-        }
-    }
-    for mut device in each_device() {
-        device.signal(&signal);
-        unlock(device);
-    }
-}
-
-/// Unlocks a device, then does what its latest calls left to be done.
-#[inline]
-pub fn unlock(mut device: MutexGuard<'_, Device>) {
-    if let Some(alerts) = device.take_alerts() {
-        drop(device);
-        crate::alerts::act(alerts);
-    }
+/// Keeps a signal that comes before there are devices. Returns whether it did.
+pub fn keep_early_signal(signal: &Signal) -> bool {
+    let mut guard = (!is_started()).then(|| lock(&SETUP));
+    let setup = guard.as_mut().and_then(|setup| setup.as_mut()).filter(|_| !is_started());
+    let Some(Setup { early_signals, .. }) = setup else { return false };
+    early_signals.retain(|earlier| discriminant(earlier) != discriminant(signal));
+    early_signals.push(signal.clone());
+    true
 }

@@ -1,13 +1,14 @@
 //! This process's report: making it, writing it, and printing it at the end.
 
-use super::keeper::Keeper;
+use super::flusher::Keeper;
 use super::{SETUP, each_device, tracing};
-use crate::{lock, say, system};
+use crate::sync::lock;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use vramscope::device::News;
-use vramscope::report::{self, DeviceReport, Home, Process, Report, Sources};
+use vramscope::report::{DeviceReport, Home, Process, Report, Sources};
+use vramscope::util::os::say;
 
 /// What a forked child inherits. Nothing slow is done under its lock.
 #[derive(Default)]
@@ -123,7 +124,7 @@ impl Outlet {
             let program = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
             Process { program, ..Process::default() }
         });
-        let (host, pid) = (system::host_name(), std::process::id());
+        let (host, pid) = (vramscope::util::os::host_name(), std::process::id());
         Process { host, pid, rank: *lock(&self.rank), ..described }
     }
 
@@ -152,7 +153,9 @@ impl Outlet {
                 folder.display()
             );
             if !self.has_warned.swap(true, SeqCst) {
-                say(&report::render_alert(&format!("warning: {why} The job goes on.")));
+                say(&vramscope::render::text::render_alert(&format!(
+                    "warning: {why} The job goes on."
+                )));
             }
             why
         })
@@ -165,7 +168,10 @@ impl Outlet {
         let path = self.write(&report);
         let here = std::env::current_dir().unwrap_or_default();
         let shown = |path: &PathBuf| path.strip_prefix(&here).unwrap_or(path).display().to_string();
-        say(&report::render(&report, &path.as_ref().map_or("only printed here".into(), shown)));
+        say(&vramscope::render::text::render(
+            &report,
+            &path.as_ref().map_or("only printed here".into(), shown),
+        ));
         path.map(drop)
     }
 }

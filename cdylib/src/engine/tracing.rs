@@ -1,7 +1,7 @@
 //! Recording each device's events into a file beside the report.
 
 use super::{SETUP, TIE_BREAK, each_device, note, reporting};
-use crate::lock;
+use crate::sync::lock;
 use std::io;
 use vramscope::device::{Device, DeviceName};
 use vramscope::pool::TieBreak;

@@ -7,7 +7,7 @@
 use super::direct::RawFrame;
 use super::layout::DEALLOCATOR;
 use super::roles::Places;
-use crate::lock;
+use crate::sync::lock;
 use pyo3::ffi::{self, PyObject};
 use pyo3::prelude::*;
 use rustc_hash::{FxBuildHasher, FxHashMap};

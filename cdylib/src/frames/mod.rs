@@ -12,13 +12,14 @@ mod native;
 mod origin;
 mod public;
 mod roles;
+pub mod workspace;
 
 pub use locals::variables;
 pub use native::{Client, NativeStack, Object};
 pub use origin::Origin;
 pub use roles::Places;
 
-use crate::lock;
+use crate::sync::lock;
 use direct::Reader;
 use origin::Snapshot;
 use pyo3::prelude::*;

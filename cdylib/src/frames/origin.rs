@@ -4,7 +4,7 @@
 //! origin in PyTorch's thread-local state, which follows the work there.
 
 use super::{PythonCaller, direct};
-use crate::lock;
+use crate::sync::lock;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use std::sync::{Arc, Mutex};
 use vramscope::track::{Caller, Context, Frame, Models};

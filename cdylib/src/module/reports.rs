@@ -1,14 +1,14 @@
 //! The native half of `vramscope.report`. Reports cross as JSON, so that Python's can be pickled.
 
 use super::Error;
-use crate::{engine, system};
+use crate::engine;
 use pyo3::prelude::*;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use vramscope::diagnose::Kind;
-use vramscope::reading::{self, Choice, Fault, ReadError, RunReader};
-use vramscope::report::{self, Process, Report};
-use vramscope::views::{Style, View, printable};
+use vramscope::load::{self, Choice, Fault, ReadError, RunReader};
+use vramscope::render::text::{Style, View, printable};
+use vramscope::report::{Process, Report};
 
 pub fn to_json(report: &Report) -> PyResult<String> {
     serde_json::to_string(report).map_err(|error| Error::new_err(error.to_string()))
@@ -52,13 +52,13 @@ pub fn suspect_findings() -> bool {
 /// The short text of a report that is in no file.
 #[pyfunction]
 pub fn render_text(json: &str) -> PyResult<String> {
-    let text = report::render(&from_json(json)?, "");
+    let text = vramscope::render::text::render(&from_json(json)?, "");
     Ok(text.trim_end().trim_end_matches("\n  report").into())
 }
 
 #[pyfunction]
 pub fn render_page(json: &str, preface: Vec<String>) -> PyResult<String> {
-    Ok(vramscope::page::render(&from_json(json)?, &preface))
+    Ok(vramscope::render::html::render(&from_json(json)?, &preface))
 }
 
 /// What `vramscope report` makes of a path.
@@ -90,9 +90,9 @@ pub fn open_report(py: Python<'_>, path: PathBuf) -> PyResult<Opened> {
 
 fn view(path: &Path) -> Result<View, Fault> {
     let nothing = || ReadError("this folder holds no report, trace or snapshot".into());
-    let found = reading::locate(path).and_then(|found| found.ok_or_else(nothing));
+    let found = load::locate(path).and_then(|found| found.ok_or_else(nothing));
     let found = found.map_err(|why| Fault { path: path.into(), why })?;
-    let mut reader = RunReader::new(Choice::default(), Some(system::host_name()));
+    let mut reader = RunReader::new(Choice::default(), Some(vramscope::util::os::host_name()));
     let run = reader.run(&found, &mut |_, _| ())?;
     View::new(run, &mut reader, &mut |_, _| ())
 }

@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use std::ffi::OsString;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use vramscope::device::scope::{self, Claim, Claims, Spot, Wanted, Witness};
+use vramscope::guard::{self, Claim, Claims, Spot, Wanted, Witness};
 use vramscope::report::Process;
 use vramscope::track::{Context, Stacks};
 
@@ -91,7 +91,7 @@ impl Scope {
         (0..engine::device_count()).flat_map(of_device).collect()
     }
 
-    fn set_holder(&self, device: i32, group: scope::Group, words: (String, OsString, String)) {
+    fn set_holder(&self, device: i32, group: guard::Group, words: (String, OsString, String)) {
         if let Ok(mut device) = engine::device(device) {
             device.set_scope_holder(self.0, group, holder(&words.0, words.1, words.2));
         }
@@ -108,7 +108,7 @@ impl Scope {
             return Ok(None);
         }
         let process = Process { pid: std::process::id(), ..Process::default() };
-        scope::report(process, findings).as_ref().map(super::reports::to_json).transpose()
+        guard::report(process, findings).as_ref().map(super::reports::to_json).transpose()
     }
 
     /// Returns how many allocations it saw.

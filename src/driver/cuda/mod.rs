@@ -2,11 +2,13 @@
 
 mod api;
 mod context;
+mod devices;
 mod events;
 mod ipc;
 mod pages;
 
 pub use api::{OUT_OF_MEMORY, is_installed};
+pub use devices::*;
 pub use ipc::Import;
 
 use super::{Address, Card, Driver, DriverError, Event, Pager, Process, Stream, nvml};

@@ -11,7 +11,7 @@ pub use client::Client;
 pub use objects::Object;
 
 use super::{direct, interpreter, mix};
-use crate::lock;
+use crate::sync::lock;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use std::any::Any;
 use std::ops::Range;

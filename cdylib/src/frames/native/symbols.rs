@@ -1,7 +1,7 @@
 //! From a return address to functions and source lines.
 
 use super::objects::Object;
-use crate::lock;
+use crate::sync::lock;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use std::ffi::CStr;
 use std::sync::{Arc, Mutex};

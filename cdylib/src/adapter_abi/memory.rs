@@ -1,0 +1,197 @@
+//! Allocating, freeing, and the blocks in between.
+
+use super::hooks::hooks;
+use super::{Failure, Message, Status, guarded};
+use crate::engine::{self, Unusable, reentry};
+use crate::frames::workspace;
+use crate::frames::{Origin, PythonCaller};
+use crate::lifecycle::panic_guard::{self, Unreadable};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use vramscope::device::{Device, DeviceError, Miss};
+use vramscope::driver::{Address, Stream};
+use vramscope::track::{Caller, Context};
+
+/// A block that was handed out, taken back or refused, and the device's totals afterwards.
+#[repr(C)]
+pub struct Outcome {
+    address: Address,
+    size: u64,
+    allocated: u64,
+    reserved: u64,
+    /// After a refusal: the memory that may be used, and how much of the card is free.
+    allowed: u64,
+    free: u64,
+    device: i32,
+    rejected: bool,
+}
+
+impl Outcome {
+    #[inline]
+    fn set(&mut self, index: i32, device: &Device, address: Address, size: u64) {
+        let stats = device.pool.stats();
+        (self.device, self.address, self.size) = (index, address, size);
+        (self.allocated, self.reserved) = (stats.allocated_bytes.now(), stats.reserved_bytes.now());
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vramscope_private_allocate(
+    index: i32,
+    size: u64,
+    stream: u64,
+    origin: Option<&Origin>,
+    return_address: usize,
+    grad_mode: bool,
+    outcome: &mut Outcome,
+    message: &mut Message,
+) -> Status {
+    guarded(message, || {
+        let context = Context { workspace: workspace::contains(return_address), grad_mode };
+        let found = panic_guard::allocating(
+            outcome,
+            |outcome| {
+                let caller = PythonCaller::capture(origin, context);
+                allocate_cached(index, size, stream, &caller, outcome)
+            },
+            |outcome| allocate_cached(index, size, stream, &Unreadable, outcome),
+        );
+        found?.or_else(|miss| allocate_missed(index, miss, outcome))
+    })
+}
+
+#[inline]
+fn allocate_cached(
+    index: i32,
+    size: u64,
+    stream: u64,
+    caller: &impl Caller,
+    outcome: &mut Outcome,
+) -> Result<Result<(), Miss>, Failure> {
+    let mut device = engine::device(index)?;
+    let result = device.allocate_cached(size, stream, caller);
+    if let Ok(Ok(block)) = &result {
+        outcome.set(index, &device, block.address, block.size);
+    }
+    panic_guard::unlock(device);
+    Ok(result?.map(drop))
+}
+
+#[cold]
+fn allocate_missed(index: i32, miss: Miss, outcome: &mut Outcome) -> Result<(), Failure> {
+    hooks().inspect(|hooks| (hooks.before_growing)());
+    let mut device = engine::device(index)?;
+    let result = device.allocate_missed(miss);
+    match &result {
+        Ok(block) => outcome.set(index, &device, block.address, block.size),
+        Err(DeviceError::Pool(_)) => {}
+        Err(DeviceError::OutOfMemory { refusal, .. }) => {
+            outcome.set(index, &device, 0, refusal.segment_size);
+            outcome.allowed = refusal.limit.unwrap_or(refusal.card.total);
+            (outcome.free, outcome.rejected) = (refusal.card.free, refusal.rejected);
+        }
+    }
+    panic_guard::unlock(device);
+    reentry::catch_up();
+    match result {
+        Ok(_) => Ok(()),
+        Err(DeviceError::Pool(error)) => Err(error.into()),
+        Err(DeviceError::OutOfMemory { message, .. }) => {
+            Err(Failure::new(Status::OutOfMemory, message))
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vramscope_private_allocate_at(
+    index: i32,
+    address: Address,
+    size: u64,
+    stream: u64,
+    outcome: &mut Outcome,
+    message: &mut Message,
+) -> Status {
+    guarded(message, || {
+        panic_guard::allocating(
+            outcome,
+            |outcome| {
+                let caller = PythonCaller::capture(None, Context::default());
+                allocate_at(index, address, size, stream, &caller, outcome)
+            },
+            |outcome| allocate_at(index, address, size, stream, &Unreadable, outcome),
+        )
+    })
+}
+
+fn allocate_at(
+    index: i32,
+    address: Address,
+    size: u64,
+    stream: u64,
+    caller: &impl Caller,
+    outcome: &mut Outcome,
+) -> Result<(), Failure> {
+    let mut device = engine::device(index)?;
+    let block = device.allocate_at(address, size, stream, caller)?;
+    outcome.set(index, &device, address, block.size);
+    panic_guard::unlock(device);
+    Ok(())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vramscope_private_free(
+    address: Address,
+    outcome: &mut Outcome,
+    message: &mut Message,
+) -> Status {
+    guarded(message, || {
+        let index = engine::owner_of(address);
+        let mut device = match engine::device(index) {
+            // Destructors must get through, so that the job can end with the error it was given.
+            Err(Unusable::Broken) => return Ok(()),
+            Err(Unusable::Reentered) => {
+                reentry::put_off_free(address);
+                return Ok(());
+            }
+            device => device?,
+        };
+        let block = device.free(address)?;
+        outcome.set(index, &device, address, block.size);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vramscope_private_record_stream(
+    address: Address,
+    device: u32,
+    handle: u64,
+    message: &mut Message,
+) -> Status {
+    guarded(message, || {
+        Ok(engine::device(engine::owner_of(address))?
+            .pool
+            .record_stream(address, Stream { device, handle })?)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vramscope_private_segment_of(
+    address: Address,
+    start: &mut Address,
+    size: &mut u64,
+    message: &mut Message,
+) -> Status {
+    guarded(message, || {
+        (*start, *size) = engine::device(engine::owner_of(address))?.pool.segment_of(address)?;
+        Ok(())
+    })
+}
+
+/// Null if the stack cannot be read, which must not stop the backward pass.
+#[unsafe(no_mangle)]
+extern "C" fn vramscope_private_origin_new(outer: Option<&Origin>) -> Option<Box<Origin>> {
+    catch_unwind(AssertUnwindSafe(|| Box::new(Origin::here(outer)))).ok()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vramscope_private_origin_drop(_origin: Option<Box<Origin>>) {}

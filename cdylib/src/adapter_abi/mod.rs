@@ -1,0 +1,135 @@
+//! The functions that the adapter calls, as `adapter/abi.h` declares them. The two are always
+//! built from one version, so this is not a public interface.
+//!
+//! No panic crosses this boundary. References stand for pointers that the adapter vouches for.
+
+mod checkpoints;
+mod history;
+mod hooks;
+mod memory;
+mod pools;
+mod recorder;
+mod sharing;
+pub mod sources;
+mod stats;
+
+use crate::engine::{self, Unusable};
+use std::ffi::{CStr, c_char};
+use std::mem::MaybeUninit;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use vramscope::driver::{DriverError, cuda};
+use vramscope::pool::{PoolError, TieBreak};
+
+const MESSAGE_SIZE: usize = 1024;
+
+#[repr(i32)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Status {
+    Ok,
+    OutOfMemory,
+    UnknownPointer,
+    Failed,
+    /// An error of CUDA's, whose number is in the message.
+    Cuda,
+}
+
+/// Filled when a call does not return [`Status::Ok`].
+#[repr(C)]
+pub struct Message {
+    /// A C string.
+    text: [MaybeUninit<u8>; MESSAGE_SIZE],
+    cuda_code: MaybeUninit<u32>,
+}
+
+struct Failure {
+    status: Status,
+    text: String,
+    cuda_code: u32,
+}
+
+impl Failure {
+    fn new(status: Status, text: impl Into<String>) -> Self {
+        Self { status, text: text.into(), cuda_code: 0 }
+    }
+}
+
+const BROKEN: &str = "vramscope stopped at an internal fault, and hands out no more memory so as not to corrupt any. Please report this, and rerun without backend:vramscope.";
+
+impl From<PoolError> for Failure {
+    fn from(error: PoolError) -> Self {
+        let (status, cuda_code) = match error {
+            PoolError::UnknownAddress(_) => (Status::UnknownPointer, 0),
+            PoolError::Driver(DriverError::Call { code, .. }) => (Status::Cuda, code),
+            PoolError::Driver(DriverError::OutOfMemory) => (Status::Cuda, cuda::OUT_OF_MEMORY),
+            _ => (Status::Failed, 0),
+        };
+        Self { status, text: error.to_string(), cuda_code }
+    }
+}
+
+impl From<DriverError> for Failure {
+    fn from(error: DriverError) -> Self {
+        PoolError::from(error).into()
+    }
+}
+
+impl From<Unusable> for Failure {
+    fn from(why: Unusable) -> Self {
+        match why {
+            Unusable::NoSuchDevice(index) => Self::new(
+                Status::Failed,
+                format!("Invalid device argument {index}: did you call init?"),
+            ),
+            Unusable::Broken => Self::new(Status::Failed, BROKEN),
+            Unusable::Reentered => Self::new(Status::Failed, engine::REENTERED),
+        }
+    }
+}
+
+#[inline]
+fn guarded(message: &mut Message, work: impl FnOnce() -> Result<(), Failure>) -> Status {
+    match catch_unwind(AssertUnwindSafe(work)) {
+        Ok(Ok(())) => Status::Ok,
+        Ok(Err(failure)) => message.fill(failure),
+        Err(_) => message.fill(Unusable::Broken.into()),
+    }
+}
+
+impl Message {
+    #[cold]
+    fn fill(&mut self, Failure { status, text, cuda_code }: Failure) -> Status {
+        let end = (0..MESSAGE_SIZE).rfind(|&end| text.is_char_boundary(end)).unwrap_or(0);
+        for (slot, byte) in self.text.iter_mut().zip(text[..end].bytes().chain([0])) {
+            slot.write(byte);
+        }
+        self.cuda_code.write(cuda_code);
+        status
+    }
+}
+
+/// A negative `cuda_devices` starts the host driver.
+#[unsafe(no_mangle)]
+extern "C" fn vramscope_private_start(
+    cuda_devices: i32,
+    oldest_segment_first: bool,
+    message: &mut Message,
+) -> Status {
+    let tie_break =
+        if oldest_segment_first { TieBreak::OldestSegment } else { TieBreak::LowestAddress };
+    guarded(message, || Ok(crate::lifecycle::start(cuda_devices.try_into().ok(), tie_break)?))
+}
+
+/// # Safety
+/// `text` must be a C string.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn vramscope_private_change_settings(
+    text: *const c_char,
+    message: &mut Message,
+) -> Status {
+    // SAFETY: the caller's promise.
+    let text = unsafe { CStr::from_ptr(text) }.to_string_lossy();
+    guarded(message, || {
+        engine::reconfigure(|settings| settings.changed_to(&text))
+            .map_err(|why| Failure::new(Status::Failed, format!("vramscope: {why}")))
+    })
+}

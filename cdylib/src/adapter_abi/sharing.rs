@@ -1,0 +1,105 @@
+//! Other processes and other devices.
+
+use super::{Message, Status, guarded};
+use crate::engine;
+use crate::sync::lock;
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::ffi::c_void;
+use std::sync::Mutex;
+use vramscope::driver::Address;
+use vramscope::driver::cuda::Import;
+
+/// CUDA opens a handle once in a process, so imports are counted.
+struct Imports {
+    by_handle: BTreeMap<Vec<u8>, (Import, usize)>,
+    /// Each device with a peer that may use its memory.
+    peers: Vec<(u32, u32)>,
+}
+
+static IMPORTS: Mutex<Imports> =
+    Mutex::new(Imports { by_handle: BTreeMap::new(), peers: Vec::new() });
+
+/// `take` gets `context` and the handle's bytes.
+#[unsafe(no_mangle)]
+extern "C" fn vramscope_private_export(
+    address: Address,
+    offset: &mut i64,
+    take: extern "C" fn(*mut c_void, *const u8, usize),
+    context: *mut c_void,
+    message: &mut Message,
+) -> Status {
+    guarded(message, || {
+        let shared = engine::device(engine::owner_of(address))?.pool.share(address)?;
+        *offset = shared.offset as i64;
+        take(context, shared.handle.as_ptr(), shared.handle.len());
+        Ok(())
+    })
+}
+
+/// # Safety
+/// `handle` must point to `length` bytes.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn vramscope_private_open_import(
+    device: u32,
+    handle: *const u8,
+    length: usize,
+    address: &mut Address,
+    message: &mut Message,
+) -> Status {
+    // SAFETY: the caller's promise.
+    let handle = unsafe { std::slice::from_raw_parts(handle, length) };
+    guarded(message, || {
+        let Imports { by_handle, peers } = &mut *lock(&IMPORTS);
+        let peers: Vec<_> =
+            peers.iter().filter(|(of, _)| *of == device).map(|pair| pair.1).collect();
+        let (import, users) = match by_handle.entry(handle.to_vec()) {
+            Entry::Occupied(open) => open.into_mut(),
+            Entry::Vacant(place) => place.insert((Import::open(handle, device, &peers)?, 0)),
+        };
+        (*address, *users) = (import.address(), *users + 1);
+        Ok(())
+    })
+}
+
+/// # Safety
+/// `handle` must point to `length` bytes.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn vramscope_private_close_import(
+    handle: *const u8,
+    length: usize,
+    message: &mut Message,
+) -> Status {
+    // SAFETY: the caller's promise.
+    let handle = unsafe { std::slice::from_raw_parts(handle, length) };
+    guarded(message, || {
+        // The lock is kept while closing, or the handle could be opened twice.
+        let mut imports = lock(&IMPORTS);
+        if let Entry::Occupied(mut open) = imports.by_handle.entry(handle.to_vec()) {
+            open.get_mut().1 -= 1;
+            if open.get().1 == 0 {
+                open.remove().0.close()?;
+            }
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vramscope_private_add_peer(device: u32, peer: u32, message: &mut Message) -> Status {
+    guarded(message, || {
+        engine::device(device as i32)?.pool.add_peer(peer)?;
+        let Imports { by_handle, peers } = &mut *lock(&IMPORTS);
+        if !peers.contains(&(device, peer)) {
+            peers.push((device, peer));
+        }
+        Ok(by_handle.values_mut().try_for_each(|(import, _)| import.add_peer(device, peer))?)
+    })
+}
+
+/// Whether any memory of the device may be mapped, and not from `cudaMalloc`.
+#[unsafe(no_mangle)]
+extern "C" fn vramscope_private_has_pages(index: i32) -> bool {
+    engine::device(index).is_ok_and(|device| device.pool.has_pages())
+        || !lock(&IMPORTS).by_handle.is_empty()
+}

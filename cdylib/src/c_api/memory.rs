@@ -1,0 +1,164 @@
+//! Allocating and freeing for callers that can say little about themselves.
+
+use super::blocks::{self, Block, Reuse};
+use super::{Failure, Status, backward, python, pytorch, start};
+use crate::engine;
+use crate::frames::{self, Client, NativeStack, PythonCaller};
+use crate::lifecycle::panic_guard::{self, Unreadable};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use vramscope::device::DeviceName;
+use vramscope::driver::cuda;
+use vramscope::driver::{Address, PER_THREAD_STREAM, Stream};
+use vramscope::track::{Caller, Context};
+
+/// `cudaStreamLegacy`.
+const LEGACY_STREAM: u64 = 1;
+
+/// Whether `CUDAPluggableAllocator` passes `record_stream` on.
+pub static STREAMS_ARE_RECORDED: AtomicBool = AtomicBool::new(false);
+/// Whether it is the process's allocator. Then there is no `MemPool`, which needs PyTorch's own.
+static WRAPPER_IS_CURRENT: AtomicBool = AtomicBool::new(false);
+
+fn unsupported(why: &str) -> Failure {
+    Failure(Status::Unsupported, why.into())
+}
+
+/// The one handle by which the pool knows a stream.
+fn identify(stream: u64) -> Result<u64, Failure> {
+    match stream {
+        LEGACY_STREAM => Ok(0),
+        PER_THREAD_STREAM => Err(unsupported(
+            "cudaStreamPerThread means another stream in each thread, so its blocks cannot be \
+             cached; create a stream, and pass that",
+        )),
+        _ => Ok(stream),
+    }
+}
+
+pub fn allocate(size: u64, index: i32, stream: u64) -> Result<Address, Failure> {
+    if size == 0 {
+        return Ok(0);
+    }
+    // Unwinding costs microseconds, so it is left out once it can tell nothing new.
+    let is_settled = WRAPPER_IS_CURRENT.load(SeqCst) && STREAMS_ARE_RECORDED.load(SeqCst);
+    let native = (!is_settled).then(NativeStack::here);
+    let client = native.as_ref().map_or(Client::Wrapper { direct: true }, |stack| stack.client);
+    let is_program = matches!(client, Client::Program { .. });
+    if client == Client::Itself || !is_program && start::was_by_adapter() {
+        return Err(unsupported(
+            "vramscope is already PyTorch's allocator, and cannot take memory from itself; drop \
+             either the CUDAPluggableAllocator or backend:vramscope",
+        ));
+    }
+    start::ensure_started()?;
+    if !is_settled {
+        let _ = std::panic::catch_unwind(|| python::observe(client));
+    }
+    let reuse = reuse_for(client);
+    let on_host = engine::device(index)?.name == DeviceName::Host;
+    let stream = Stream { device: index as u32, handle: identify(stream)? };
+    if on_host && !is_program {
+        return Err(unsupported("the host driver cannot serve CUDA tensors; remove driver:host"));
+    }
+    // PyTorch's allocator keeps a MemPool's segments for as long as a graph uses them.
+    if !on_host && client != Client::MemPool && cuda::is_capturing(stream)? {
+        return Err(unsupported(
+            "vramscope_malloc cannot allocate while its stream is captured into a CUDA graph, \
+             whose replays would overwrite the block's later owners. Allocate before the capture; \
+             in PyTorch, use backend:vramscope in place of CUDAPluggableAllocator",
+        ));
+    }
+    blocks::retry()?;
+
+    let usual = |_: &mut ()| {
+        let origin = backward::origin();
+        let context = Context { grad_mode: pytorch::is_grad_mode(), ..Context::default() };
+        let mut caller = PythonCaller::python_only(origin.as_deref(), context);
+        if frames::wants_native() || !caller.has_frames() {
+            caller.add_native(native.unwrap_or_else(NativeStack::here), false);
+        }
+        take(size, stream, &caller)
+    };
+    let address = panic_guard::allocating(&mut (), usual, |_| take(size, stream, &Unreadable))?;
+    blocks::add(address, Block { stream, on_host, reuse, other_streams: Vec::new() });
+    Ok(address)
+}
+
+fn take(size: u64, stream: Stream, caller: &impl Caller) -> Result<Address, Failure> {
+    let mut device = engine::device(stream.device as i32)?;
+    let block = device.allocate(size, stream.handle, caller);
+    panic_guard::unlock(device);
+    Ok(block?.address)
+}
+
+fn reuse_for(client: Client) -> Reuse {
+    match client {
+        Client::Program { .. } => Reuse::InStreamOrder,
+        Client::MemPool | Client::Itself => Reuse::ByTheDriver,
+        Client::Wrapper { direct } if STREAMS_ARE_RECORDED.load(SeqCst) => {
+            if direct && !WRAPPER_IS_CURRENT.load(SeqCst) {
+                WRAPPER_IS_CURRENT.store(true, SeqCst);
+            }
+            Reuse::InStreamOrder
+        }
+        Client::Wrapper { .. } => {
+            engine::note(
+                "CUDAPluggableAllocator does not pass record_stream on, so each free waits for \
+                 the device. See vramscope_promise_record_stream in vramscope.h."
+                    .into(),
+            );
+            Reuse::AfterWaiting
+        }
+    }
+}
+
+/// A stream is given without its device. So the default stream is taken to be that of every device
+/// in use.
+pub fn record_stream(address: Address, stream: u64) -> Result<(), Failure> {
+    let (own, on_host) = blocks::with(address, |block| (block.stream, block.on_host))?;
+    let is_alone = on_host || engine::device_count() == 1;
+    let handle = identify(stream);
+    let devices = match handle {
+        Ok(handle) if is_alone || handle != 0 && handle == own.handle => Some(vec![own.device]),
+        Ok(0) => Some(blocks::devices_in_use()),
+        Ok(handle) => cuda::device_of(handle).ok().map(|device| vec![device]),
+        Err(_) => None,
+    };
+    blocks::with(address, |block| match devices.zip(handle.ok()) {
+        Some((devices, handle)) => {
+            for stream in devices.into_iter().map(|device| Stream { device, handle }) {
+                if stream != own && !block.other_streams.contains(&stream) {
+                    block.other_streams.push(stream);
+                }
+            }
+        }
+        // PyTorch would not see an error, so a stream that cannot be followed is waited for.
+        None if block.reuse == Reuse::InStreamOrder => block.reuse = Reuse::AfterWaiting,
+        None => {}
+    })
+}
+
+/// `stream` has the block's last use, which need not be the stream that allocated it.
+pub fn free(address: Address, stream: u64) -> Result<(), Failure> {
+    if address == 0 {
+        return Ok(());
+    }
+    let own = blocks::with(address, |block| block.stream.handle)?;
+    if identify(stream).ok() != Some(own) {
+        record_stream(address, stream)?;
+    }
+    blocks::free(address)
+}
+
+pub fn empty_cache() -> Result<(), Failure> {
+    blocks::retry()?;
+    for index in 0..engine::device_count() {
+        engine::device(index)?.pool.empty_cache(None)?;
+    }
+    Ok(())
+}
+
+pub fn set_fraction(fraction: f64, index: i32) -> Result<(), Failure> {
+    start::ensure_started()?;
+    Ok(engine::device(index)?.pool.set_fraction(fraction)?)
+}

@@ -1,0 +1,96 @@
+//! Starting the engine on the first call, where no adapter has.
+
+use super::{Failure, Status};
+use crate::{engine, frames, lifecycle, system};
+use std::sync::Once;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use vramscope::driver::cuda;
+use vramscope::pool::TieBreak;
+use vramscope::settings::{self, BACKEND, DriverChoice, Settings, SettingsError};
+
+static STARTED_HERE: AtomicBool = AtomicBool::new(false);
+
+/// Loading the library is what asks for vramscope, so no variable needs to name the backend. One
+/// that names another backend is meant for that.
+fn from_environment() -> Result<Settings, SettingsError> {
+    let mut chosen = Settings::default();
+    for name in [settings::INHERITED].into_iter().chain(settings::VARIABLES) {
+        let within = |why: String| SettingsError(format!("in {name}, {why}"));
+        let Some(value) = std::env::var_os(name) else { continue };
+        let value = value.to_str().ok_or_else(|| within("the text is not valid UTF-8".into()))?;
+        let backend = settings::backend(value).map_err(|error| within(error.0))?;
+        if backend.is_none_or(|backend| backend.contains(BACKEND)) {
+            chosen = chosen.with(value).map_err(|error| within(error.0))?;
+        }
+    }
+    settings::anchored(in_whole_segments(chosen)?)
+}
+
+/// The settings in force, which are read from the environment if there are none yet.
+pub fn settings() -> Result<Settings, SettingsError> {
+    static FIRST: Once = Once::new();
+    if let Some(settings) = engine::settings() {
+        return Ok(settings);
+    }
+    let settings = from_environment()?;
+    FIRST.call_once(|| {
+        frames::follow(&settings);
+        engine::configure(settings.clone(), settings::run_name());
+    });
+    Ok(settings)
+}
+
+/// Puts `text` on top of the settings in force.
+pub fn configure(text: &str) -> Result<(), SettingsError> {
+    let change = |settings: &Settings| match settings.with(text)? {
+        changed if was_by_adapter() => settings::anchored(changed),
+        changed => settings::anchored(in_whole_segments(changed)?),
+    };
+    let changed = change(&settings()?)?;
+    if engine::is_started() {
+        engine::reconfigure(change)?;
+    } else {
+        engine::configure(changed.clone(), settings::run_name());
+    }
+    frames::follow(&changed);
+    Ok(())
+}
+
+pub fn was_by_adapter() -> bool {
+    engine::is_started() && !STARTED_HERE.load(SeqCst)
+}
+
+/// Mapped pages must be opened to each peer device and must not move under a graph, and nobody
+/// tells this route of either.
+fn in_whole_segments(settings: Settings) -> Result<Settings, SettingsError> {
+    settings.with("expandable_segments:False")
+}
+
+/// Only `driver:host` gives host memory. A caller that expects a GPU's would fail far from here.
+pub fn ensure_started() -> Result<(), Failure> {
+    static AT_EXIT: Once = Once::new();
+    if engine::is_started() {
+        return Ok(());
+    }
+    let no_gpu = |why: String| {
+        let cure = "To try the program on host memory, set driver:host";
+        Failure(Status::Failed, format!("no GPU can be used: {why}. {cure}"))
+    };
+    let devices = match settings()?.driver {
+        DriverChoice::Host => None,
+        _ => match cuda::device_count().map_err(|error| no_gpu(error.to_string()))? {
+            0 => return Err(no_gpu("the driver sees none".into())),
+            count => Some(count),
+        },
+    };
+    STARTED_HERE.store(true, SeqCst);
+    lifecycle::start(devices, TieBreak::OldestSegment)?;
+    // After the driver has registered its own handlers, so that this one runs while it is still up.
+    AT_EXIT.call_once(|| system::at_exit(finish));
+    Ok(())
+}
+
+/// Under Python, the interpreter's own exit handlers have reported by now.
+extern "C" fn finish() {
+    let _ = std::panic::catch_unwind(engine::finish);
+}

@@ -1,0 +1,50 @@
+//! A fork copies locks but not the threads that hold them, so every lock is taken first.
+
+use super::alerts;
+use crate::sync::{Mutex, MutexGuard, lock};
+use crate::{engine, frames, system};
+use std::any::Any;
+use std::cell::Cell;
+
+/// Takes some locks, and holds them until its result is dropped.
+type Pause = fn() -> Box<dyn Any>;
+
+/// Takes the locks of a higher layer. It is held across the fork, so that layer cannot begin to use
+/// them unnoticed.
+pub static HIGHER_LOCKS: Mutex<Option<Pause>> = Mutex::new(None);
+
+struct Held {
+    engine: engine::Paused,
+    _frames: frames::Paused,
+    _higher: (Option<Box<dyn Any>>, MutexGuard<'static, Option<Pause>>),
+    searcher: MutexGuard<'static, Option<std::thread::JoinHandle<()>>>,
+}
+
+thread_local! {
+    static HELD: Cell<Option<Held>> = const { Cell::new(None) };
+}
+
+pub fn register() {
+    system::around_fork(before, in_parent, in_child);
+}
+
+extern "C" fn before() {
+    let _ = HELD.try_with(|held| {
+        let (engine, _frames) = (engine::Paused::new(), frames::pause());
+        let pause = lock(&HIGHER_LOCKS);
+        let _higher = (pause.map(|pause| pause()), pause);
+        held.set(Some(Held { engine, _frames, _higher, searcher: lock(&alerts::SEARCHER) }));
+    });
+}
+
+extern "C" fn in_parent() {
+    let _ = HELD.try_with(Cell::take);
+}
+
+extern "C" fn in_child() {
+    frames::forget_other_threads();
+    if let Ok(Some(mut held)) = HELD.try_with(Cell::take) {
+        alerts::forget_searcher(&mut held.searcher);
+        held.engine.enter_child();
+    }
+}

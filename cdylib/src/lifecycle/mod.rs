@@ -1,0 +1,36 @@
+//! What both C interfaces do around the engine: start it, act on its alerts, and carry it across
+//! forks and panics.
+
+pub mod alerts;
+pub mod fork;
+pub mod panic_guard;
+
+use crate::engine;
+use std::sync::MutexGuard;
+use vramscope::device::Device;
+use vramscope::pool::{PoolError, TieBreak};
+use vramscope::track::Signal;
+
+/// As [`engine::start`]. From then on, a fork is safe.
+pub fn start(cuda_devices: Option<u32>, tie_break: TieBreak) -> Result<(), PoolError> {
+    engine::start(cuda_devices, tie_break).map(|is_first| _ = is_first.then(fork::register))
+}
+
+/// Passes a signal to every device, now or when there are some.
+pub fn signal(signal: Signal) {
+    if !engine::keep_early_signal(&signal) {
+        for mut device in engine::each_device() {
+            device.signal(&signal);
+            unlock(device);
+        }
+    }
+}
+
+/// Unlocks a device, then does what its latest calls left to be done.
+#[inline]
+fn unlock(mut device: MutexGuard<'_, Device>) {
+    if let Some(alerts) = device.take_alerts() {
+        drop(device);
+        alerts::act(alerts);
+    }
+}

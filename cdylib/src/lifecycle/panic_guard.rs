@@ -1,0 +1,53 @@
+//! Keeping a panic on the way to the tracker, or after it, from failing an allocation.
+
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::MutexGuard;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use vramscope::device::Device;
+use vramscope::track::{Caller, Context, Frame, Models};
+
+/// Stands for a stack whose reading panicked. It passes the panic on to the device's tracker, which
+/// stops, so that the report says so.
+pub struct Unreadable;
+
+impl Caller for Unreadable {
+    fn fingerprint(&self) -> u64 {
+        resume_unwind(Box::new(()))
+    }
+
+    fn models(&self) -> Models {
+        Models::default()
+    }
+
+    fn frames(&self) -> Vec<Frame> {
+        Vec::new()
+    }
+
+    fn context(&self) -> Context {
+        Context::default()
+    }
+}
+
+/// `usual` reads the stack and then allocates. From its first panic on, `blind` allocates instead.
+/// If the panic was the pool's, `blind` finds the device broken.
+#[inline]
+pub fn allocating<S, T>(
+    state: &mut S,
+    usual: impl FnOnce(&mut S) -> T,
+    blind: impl FnOnce(&mut S) -> T,
+) -> T {
+    static IS_BLIND: AtomicBool = AtomicBool::new(false);
+    if !IS_BLIND.load(Relaxed) {
+        match catch_unwind(AssertUnwindSafe(|| usual(state))) {
+            Ok(result) => return result,
+            Err(_) => IS_BLIND.store(true, Relaxed),
+        }
+    }
+    blind(state)
+}
+
+/// As [`super::unlock`], for a caller that holds a block which it must hand on.
+#[inline]
+pub fn unlock(device: MutexGuard<'_, Device>) {
+    let _ = catch_unwind(AssertUnwindSafe(|| super::unlock(device)));
+}

@@ -1,0 +1,236 @@
+//! The Python module `vramscope._native`. `_native.pyi` gives its types.
+
+mod reports;
+mod scopes;
+
+use crate::adapter_abi::sources;
+use crate::lifecycle::{self, alerts};
+use crate::{c_api, engine, frames};
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::prelude::*;
+use std::ffi::OsString;
+use std::path::PathBuf;
+use vramscope::device::DeviceName;
+use vramscope::diagnose::{Holder, HolderKind};
+use vramscope::settings::{self, SettingsError};
+use vramscope::track::{Signal, SiteId};
+
+pyo3::create_exception!(
+    vramscope,
+    Error,
+    PyRuntimeError,
+    "vramscope cannot start, or was given a bad setting or file."
+);
+
+fn raise(error: SettingsError) -> PyErr {
+    Error::new_err(error.0)
+}
+
+fn holder(kind: &str, path: OsString, advice: String) -> Holder {
+    let kind = match kind {
+        "python" => HolderKind::Python,
+        "traceback" => HolderKind::Traceback,
+        "cycle" => HolderKind::Cycle,
+        "autograd" => HolderKind::Autograd,
+        _ => HolderKind::Unknown,
+    };
+    Holder { kind, path: path.to_string_lossy().into_owned(), advice }
+}
+
+#[pymodule]
+mod _native {
+    use super::*;
+
+    #[pymodule_export]
+    use super::Error;
+    #[pymodule_export]
+    use super::reports::{empty_report, open_report, render_page, render_text, suspect_findings};
+    #[pymodule_export]
+    use super::scopes::{Scope, note_collection};
+
+    #[pymodule_init]
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
+        module.add("VARIABLES", settings::VARIABLES)?;
+        module.add("REPLAY", sources::REPLAY_SOURCES)?;
+        module.add("ADAPTER", sources::SOURCES.to_vec())
+    }
+
+    #[pyfunction]
+    fn main(arguments: Vec<OsString>, python: PathBuf) -> i32 {
+        let library = frames::Object::own().map(|own| own.path);
+        vramscope_cli::main(arguments, &vramscope_cli::Installation { python, library })
+    }
+
+    #[pyfunction]
+    fn quote(value: &str) -> String {
+        settings::quote(value)
+    }
+
+    /// Reads the settings. Returns the name of the run, or `None` if vramscope is not asked for.
+    #[pyfunction]
+    fn configure(
+        at_start: Vec<Option<String>>,
+        asked: Option<&str>,
+    ) -> PyResult<Option<(&'static str, String)>> {
+        let Some(settings) = settings::choose(&at_start, asked).map_err(raise)? else {
+            return Ok(None);
+        };
+        let run = settings::run_name();
+        frames::follow(&settings);
+        engine::configure(settings, run.clone());
+        Ok(Some((settings::RUN, run)))
+    }
+
+    /// Puts `text` on top of the settings in force, and returns PyTorch's part of the result.
+    #[pyfunction]
+    fn reconfigure(text: &str) -> PyResult<String> {
+        engine::reconfigure(|settings| settings::anchored(settings.with(text)?)).map_err(raise)?;
+        let settings = engine::settings().unwrap_or_default();
+        frames::follow(&settings);
+        Ok(settings.for_pytorch())
+    }
+
+    #[pyfunction]
+    fn names_another_backend(text: &str) -> bool {
+        settings::backend(text).is_ok_and(|name| name.is_some_and(|name| name != settings::BACKEND))
+    }
+
+    /// As `vramscope_configure`.
+    #[pyfunction]
+    fn configure_plain(text: &str) -> PyResult<()> {
+        c_api::start::configure(text).map_err(raise)
+    }
+
+    #[pyfunction]
+    fn has_allocated() -> bool {
+        engine::each_device().any(|device| device.is_used())
+    }
+
+    #[pyfunction]
+    fn driver_calls() -> u64 {
+        engine::driver_calls().load(std::sync::atomic::Ordering::Relaxed)
+    }
+
+    #[pyfunction]
+    fn environment() -> Vec<(&'static str, String)> {
+        engine::settings().map(|settings| settings::environment(&settings)).unwrap_or_default()
+    }
+
+    #[pyfunction]
+    fn uses_cuda(built_with_cuda: bool, python: PathBuf) -> PyResult<bool> {
+        let settings = engine::settings().unwrap_or_default();
+        let cuda = settings::uses_cuda(&settings, built_with_cuda, &python).map_err(raise)?;
+        if engine::device(0).is_ok_and(|device| (device.name == DeviceName::Host) == cuda) {
+            return Err(Error::new_err(
+                "vramscope_malloc has already started vramscope on another driver than PyTorch \
+                 needs; set driver:cuda or driver:host for both",
+            ));
+        }
+        Ok(cuda)
+    }
+
+    #[pyfunction]
+    fn start_reading_frames(
+        module_call: &Bound<'_, PyAny>,
+        torch: String,
+        own: String,
+        libraries: Vec<String>,
+        direct: bool,
+    ) -> bool {
+        frames::workspace::locate();
+        let is_direct =
+            frames::start(module_call, frames::Places { torch, own, libraries }, direct);
+        scopes::READS_DIRECTLY.store(is_direct, std::sync::atomic::Ordering::Relaxed);
+        if !is_direct {
+            engine::note(
+                "This Python's frames are read through its public API, which is slower.".into(),
+            );
+        }
+        is_direct
+    }
+
+    #[pyfunction]
+    fn stack_fingerprint() -> u64 {
+        frames::fingerprint()
+    }
+
+    #[pyfunction]
+    fn frame_locals<'py>(
+        frame: &Bound<'py, PyAny>,
+    ) -> PyResult<Vec<(Bound<'py, PyAny>, Bound<'py, PyAny>)>> {
+        frames::variables(frame)
+    }
+
+    #[pyfunction]
+    fn set_search(search: Py<PyAny>) {
+        alerts::set_search(search);
+    }
+
+    /// The device, the site, a sample of its addresses, and whether it ran in grad mode.
+    #[pyfunction]
+    fn suspects() -> Vec<(i32, u32, Vec<u64>, bool)> {
+        let of_device =
+            |index| engine::device(index).map(|mut device| device.suspects()).unwrap_or_default();
+        let all = (0..engine::device_count())
+            .flat_map(|index| of_device(index).into_iter().map(move |suspect| (index, suspect)));
+        all.map(|(index, suspect)| (index, suspect.site.0, suspect.addresses, suspect.grad_mode))
+            .collect()
+    }
+
+    #[pyfunction]
+    fn set_holder(device: i32, site: u32, kind: &str, path: OsString, advice: String) {
+        if let Ok(mut device) = engine::device(device) {
+            device.set_holder(SiteId(site), holder(kind, path, advice));
+        }
+    }
+
+    #[pyfunction]
+    fn step() {
+        lifecycle::signal(Signal::Step);
+    }
+
+    #[pyfunction]
+    fn epoch() {
+        lifecycle::signal(Signal::Epoch);
+    }
+
+    #[pyfunction]
+    fn phase(name: Option<String>) {
+        lifecycle::signal(Signal::Phase(name));
+    }
+
+    #[pyfunction]
+    fn epoch_counter(changed: bool) {
+        lifecycle::signal(Signal::EpochCounter { changed });
+    }
+
+    #[pyfunction]
+    fn loader_pass(place: i64) {
+        lifecycle::signal(Signal::LoaderPass(place as u64));
+    }
+
+    #[pyfunction]
+    fn describe(program: OsString, python: String, pytorch: String) {
+        engine::describe(program.to_string_lossy().into_owned(), python, pytorch);
+    }
+
+    #[pyfunction]
+    fn keep_no_report() {
+        engine::keep_no_report();
+    }
+
+    /// The report as it stands, as JSON.
+    #[pyfunction]
+    fn report() -> Option<String> {
+        serde_json::to_string(&engine::current_report()?).ok()
+    }
+
+    #[pyfunction]
+    fn finish(py: Python<'_>) {
+        alerts::stop(py);
+        frames::stop(py);
+        // The panic hook has said what went wrong, and the job's exit must stay its own.
+        let _ = std::panic::catch_unwind(engine::finish);
+    }
+}

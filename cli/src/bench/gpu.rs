@@ -1,0 +1,84 @@
+//! Replaying through PyTorch's interface, in a child that runs `vramscope._replaying`.
+
+use super::results::Contender;
+use crate::probe::{self, Answer};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use std::io::{BufRead, BufReader, BufWriter, Write};
+use std::path::Path;
+use std::process::{Child, ChildStdout, Stdio};
+use vramscope::replay::Run;
+use vramscope::trace::{Op, Trace};
+
+#[derive(Deserialize, Serialize)]
+pub struct Card {
+    pub name: String,
+    pub free: u64,
+    pub pytorch: String,
+}
+
+pub struct Player {
+    child: Child,
+    answers: BufReader<ChildStdout>,
+}
+
+/// As `Op` in `replay.cpp`.
+fn encode(op: Op) -> u128 {
+    let (kind, stream, slot_or_pool, size): (u16, u16, u32, u64) = match op {
+        Op::Allocate { slot, stream, size } => (0, stream, slot, size),
+        Op::Free { slot } => (1, 0, slot, 0),
+        Op::RecordStream { slot, stream } => (2, stream, slot, 0),
+        Op::EmptyCache => (3, 0, 0, 0),
+        Op::EnterPool(pool) => (4, 0, pool, 0),
+        Op::LeavePool(pool) => (5, 0, pool, 0),
+        Op::ReleasePool(pool) => (6, 0, pool, 0),
+        Op::EndStep => (7, 0, 0, 0),
+    };
+    let fields = [(kind.into(), 0), (stream.into(), 16), (slot_or_pool.into(), 32), (size, 64)];
+    fields.into_iter().map(|(field, shift)| u128::from(field) << shift).sum()
+}
+
+impl Player {
+    pub fn start(python: &Path, trace: &Trace) -> Answer<(Self, Card)> {
+        let mut child = probe::child(python, "_replaying");
+        let mut child = (child.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn())
+            .map_err(|error| format!("cannot run {}: {error}", python.display()))?;
+        let answers = BufReader::new(child.stdout.take().ok_or("Python has no output")?);
+        let mut player = Self { child, answers };
+        let card = player.ask(|to| {
+            writeln!(to, "{}", trace.ops.len() * size_of::<u128>())?;
+            trace.ops.iter().try_for_each(|&op| to.write_all(&encode(op).to_le_bytes()))
+        })?;
+        Ok((player, card))
+    }
+
+    /// `card` becomes a memory fraction.
+    pub fn play(&mut self, contender: &Contender, card: Option<u64>) -> Answer<Option<Run>> {
+        let request = serde_json::json!([contender.is_ours, contender.settings, card]);
+        self.ask(|to| writeln!(to, "{request}"))
+            .map_err(|why| format!("under {}, {why}", contender.name))
+    }
+
+    fn ask<T: DeserializeOwned>(
+        &mut self,
+        write: impl FnOnce(&mut dyn Write) -> std::io::Result<()>,
+    ) -> Answer<T> {
+        // A child that has stopped listening says why in its answer.
+        let _ = self.child.stdin.as_mut().map(|pipe| write(&mut BufWriter::new(pipe)));
+        let mut lines = (&mut self.answers).split(b'\n').map_while(Result::ok);
+        match lines.find_map(|line| probe::parse(&String::from_utf8_lossy(&line))) {
+            Some((_, answer)) => probe::typed(answer),
+            None => Err(self.child.wait().map_or_else(
+                |error| error.to_string(),
+                |status| format!("Python stopped ({status})"),
+            )),
+        }
+    }
+}
+
+impl Drop for Player {
+    /// Waiting closes the child's input, which ends it.
+    fn drop(&mut self) {
+        let _ = self.child.wait();
+    }
+}

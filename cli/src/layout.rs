@@ -1,0 +1,52 @@
+//! Tables, paragraphs and JSON on standard output.
+
+use crate::output::show;
+use vramscope::render::text::{self, Style};
+use vramscope::replay::Fit;
+use vramscope::units::{MIB, grouped};
+
+const WIDTH: usize = 100;
+
+/// Names and reasons come from files, and must not steer the terminal.
+pub fn printable(text: &str) -> String {
+    text::printable(text, Style::of_locale())
+}
+
+pub fn paragraph(text: &str) {
+    let options = textwrap::Options::new(WIDTH)
+        .break_words(false)
+        .word_splitter(textwrap::WordSplitter::NoHyphenation);
+    show(&textwrap::fill(&printable(text), options));
+}
+
+/// The first column is flush left, and the others flush right.
+pub fn table<const COLUMNS: usize>(heads: [&str; COLUMNS], rows: Vec<[String; COLUMNS]>) {
+    let rows = [vec![heads.map(String::from)], rows].concat();
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
+    show("");
+    for row in &rows {
+        let cells = row.iter().enumerate().map(|(column, cell)| {
+            let width = width(column).unwrap_or(0);
+            if column == 0 { format!("{cell:width$}") } else { format!("  {cell:>width$}") }
+        });
+        show(printable(&cells.collect::<String>()).trim_end());
+    }
+    show("");
+}
+
+pub fn json(value: serde_json::Value) {
+    show(&text::portable_json(&format!("{value:#}")));
+}
+
+/// Cards are compared closely, so their sizes keep every digit.
+pub fn mebibytes(bytes: u64) -> String {
+    format!("{} MiB", grouped(bytes.div_ceil(MIB)))
+}
+
+/// The warning for a trace that failed on a larger card than the smallest that it fits.
+pub fn unsteadiness(name: &str, fit: &Fit) -> Option<String> {
+    let [card, fails_at, safe] = [fit.card, fit.fails_at?, fit.safe].map(mebibytes);
+    Some(format!(
+        "{name} fits in {card} but not in {fails_at}. From {safe} up, every card tried fits."
+    ))
+}

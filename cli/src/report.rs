@@ -1,0 +1,101 @@
+//! `vramscope report`.
+
+use crate::exit::{FAILED, FOUND, Outcome, Stop};
+use crate::installation::Installation;
+use crate::output::{self, Target};
+use crate::source::{self, Part};
+use clap::Args;
+use std::path::PathBuf;
+use vramscope::diagnose::Verdict::{self, *};
+use vramscope::load::{Format, Run};
+use vramscope::units::count;
+
+const PROBLEMS: [Verdict; 8] =
+    [Leak, Garbage, Spike, Capacity, Fragmentation, StreamCache, Pending, Outside];
+
+#[derive(Args)]
+pub struct Report {
+    /// A run's folder, a report, a trace or a PyTorch snapshot; several are merged as ranks
+    /// [default: the latest run in report_dir]
+    #[arg(value_name = "PATH")]
+    paths: Vec<PathBuf>,
+    /// Print the report as JSON
+    #[arg(long)]
+    json: bool,
+    /// Also write it as a page that needs no network
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    #[command(flatten)]
+    part: Part,
+    #[command(flatten)]
+    guard: Guard,
+}
+
+impl Report {
+    pub fn run(self, _: &Installation) -> Outcome {
+        let found = source::find(&self.paths)?;
+        let precious = [Format::Report, Format::Trace, Format::Snapshot];
+        let page = self.html.as_ref().map(|path| Target::new(path, &found.files, &precious));
+        let page = page.transpose()?;
+        let view = self.part.view(&found)?;
+        if let Some(page) = &page {
+            let html = vramscope::render::html::render(view.report(), &view.preface());
+            page.write(|out| {
+                out.write_all(html.as_bytes()).map_err(|it| Stop(FAILED, it.to_string()))
+            })?;
+        }
+        if page.is_none_or(|page| !page.is_standard_output()) {
+            output::print(&match self.json {
+                true => view.json() + "\n",
+                false => {
+                    let mut sheet = view.text(output::style());
+                    self.html.iter().for_each(|path| sheet.path_row("page", path));
+                    sheet.into()
+                }
+            })?;
+        }
+        self.guard.check(&view.run)
+    }
+}
+
+#[derive(Args)]
+pub struct Guard {
+    /// Exit with 3 if a process has a finding of these kinds, such as leak,garbage, or any
+    #[arg(long, value_name = "VERDICTS", value_delimiter = ',', value_parser = problem)]
+    fail_on: Vec<Option<Verdict>>,
+}
+
+fn spelt(verdict: Verdict) -> String {
+    verdict.title().to_lowercase().replace(' ', "_")
+}
+
+/// `None` stands for any.
+fn problem(word: &str) -> Result<Option<Verdict>, String> {
+    let word = word.trim().to_lowercase().replace(['-', ' '], "_");
+    match PROBLEMS.into_iter().find(|&verdict| spelt(verdict) == word) {
+        None if word != "any" => Err(format!("it takes {} or any", PROBLEMS.map(spelt).join(", "))),
+        verdict => Ok(verdict),
+    }
+}
+
+impl Guard {
+    pub fn check(&self, run: &Run) -> Outcome {
+        let is_named = |kind: &Verdict| {
+            *kind != Healthy && self.fail_on.iter().any(|it| it.is_none_or(|it| it == *kind))
+        };
+        let members = run.members.iter();
+        let hits = members.filter_map(|it| it.digest.kinds.iter().copied().find(is_named));
+        match (&Vec::from_iter(hits)[..], run.members.len()) {
+            (&[kind], 1) => Err(Stop(FOUND, format!("--fail-on: found {}", spelt(kind)))),
+            (hits @ &[kind, ..], all) => {
+                let (kind, hits) = (spelt(kind), hits.len());
+                Err(Stop(FOUND, format!("--fail-on: found {kind}; {hits} of {all} processes fail")))
+            }
+            _ if self.fail_on.is_empty() || run.faults.is_empty() => Ok(()),
+            _ => {
+                let files = count(run.faults.len() as u64, "file");
+                Err(Stop(FAILED, format!("--fail-on: {files} of the run could not be checked")))
+            }
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! Finding the trace that a path means, and saying what it holds.
+
+use crate::exit::Stop;
+use serde::Serialize;
+use std::path::{Path, PathBuf};
+use vramscope::trace::{self, EXTENSION, Fatal, Trace};
+use vramscope::units::{count, size};
+
+/// A folder of runs holds runs, which hold processes, which hold traces.
+const DEPTH: u32 = 3;
+
+#[derive(Serialize)]
+pub struct Summary {
+    path: String,
+    steps: u64,
+    allocations: u64,
+    peak_live: u64,
+    out_of_memory: Option<Fatal>,
+    complete: bool,
+}
+
+pub struct Found {
+    pub trace: Trace,
+    pub summary: Summary,
+    /// What limits the meaning of a replay.
+    pub notes: Vec<String>,
+}
+
+impl std::fmt::Display for Summary {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let (steps, allocations) =
+            (count(self.steps, "step"), count(self.allocations, "allocation"));
+        let peak = size(self.peak_live);
+        write!(f, "{}: {steps}, {allocations}, {peak} live at the peak.", self.path)
+    }
+}
+
+/// Of a folder's traces, this takes one that ran out of memory, and else the one with most live.
+pub fn open(path: &Path) -> Result<Found, Stop> {
+    let files = if path.is_dir() { traces_in(path, DEPTH) } else { vec![path.into()] };
+    let need = |trace: &Trace| (trace.fatal.is_some(), trace.peak_live);
+    let (mut best, mut faults) = (None, Vec::new());
+    for file in &files {
+        match trace::read(file) {
+            Ok(trace) if best.as_ref().is_some_and(|(_, best)| need(best) >= need(&trace)) => {}
+            Ok(trace) => best = Some((file, trace)),
+            Err(error) => faults.push(Stop::at(file, &error.0)),
+        }
+    }
+    let Some((file, trace)) = best else {
+        let none = || Stop::at(path, "this folder holds no trace; run the job with trace:True");
+        return Err(faults.into_iter().next().unwrap_or_else(none));
+    };
+    let mut notes = limits_of(&trace);
+    if files.len() > 1 {
+        let why = if trace.fatal.is_some() { "ran out of memory" } else { "has the highest peak" };
+        notes.push(format!("Of the folder's {} traces, this one {why}.", files.len()));
+    }
+    if let Some(Stop(_, first)) = faults.first() {
+        notes.push(format!("{} could not be read, such as {first}.", faults.len()));
+    }
+    let here = std::env::current_dir().unwrap_or_default();
+    let summary = Summary {
+        path: file.strip_prefix(here).unwrap_or(file).display().to_string(),
+        steps: trace.steps,
+        allocations: trace.allocations,
+        peak_live: trace.peak_live,
+        out_of_memory: trace.fatal,
+        complete: trace.partial.is_none(),
+    };
+    Ok(Found { trace, summary, notes })
+}
+
+fn traces_in(folder: &Path, depth: u32) -> Vec<PathBuf> {
+    let mut found = Vec::new();
+    for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {
+        let (path, name) = (entry.path(), entry.file_name());
+        let name = name.to_string_lossy();
+        let name = name.trim_end_matches(".gz").trim_end_matches(".xz");
+        if path.is_dir() && depth > 1 {
+            found.extend(traces_in(&path, depth - 1));
+        } else if Path::new(name).extension() == Some(EXTENSION.as_ref()) {
+            found.push(path);
+        }
+    }
+    found.sort();
+    found
+}
+
+fn limits_of(trace: &Trace) -> Vec<String> {
+    let fatal = trace.fatal.map(|Fatal { requested, .. }| {
+        format!(
+            "The job ran out of memory asking for {}. The figures include that request, but the \
+             job may need more beyond it.",
+            size(requested)
+        )
+    });
+    let partial = (trace.partial.as_ref())
+        .map(|why| format!("The trace may miss the end of the job, because {why}."));
+    let survived = (trace.survived > 0).then(|| {
+        format!(
+            "The job got over {}. The figures leave the refused requests out. A job that adapts \
+             to its card would ask for other sizes on another.",
+            count(trace.survived, "out-of-memory error")
+        )
+    });
+    [fatal, partial, survived].into_iter().flatten().collect()
+}

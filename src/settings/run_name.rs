@@ -1,0 +1,48 @@
+//! Naming the folder that the processes of one job write their reports to.
+
+use std::time::SystemTime;
+
+pub const RUN: &str = "VRAMSCOPE_RUN";
+const STARTED: &str = "%Y%m%d-%H%M%S";
+
+/// The name of this job's folder of reports: the parent's, one that ranks with different parents
+/// all arrive at, or a new one.
+pub fn run_name() -> String {
+    let inherited =
+        std::env::var(RUN).ok().filter(|name| !name.is_empty() && !name.contains(['/', '.']));
+    // torchrun imports PyTorch, so on each host it has made up a name that the others do not know.
+    let spans_hosts =
+        number("LOCAL_WORLD_SIZE").is_some_and(|here| Some(here) < number("WORLD_SIZE"));
+    match inherited {
+        Some(name) if spans_hosts && is_made_up(&name) => rendezvous().unwrap_or(name),
+        Some(name) => name,
+        None => slurm_step().or_else(rendezvous).unwrap_or_else(|| {
+            format!("{}-{}", jiff::Zoned::now().strftime(STARTED), std::process::id())
+        }),
+    }
+}
+
+fn number(name: &str) -> Option<u64> {
+    std::env::var(name).ok()?.parse().ok()
+}
+
+fn is_made_up(name: &str) -> bool {
+    name.rsplit_once('-').is_some_and(|(started, pid)| {
+        jiff::civil::DateTime::strptime(STARTED, started).is_ok() && pid.parse::<u32>().is_ok()
+    })
+}
+
+fn slurm_step() -> Option<String> {
+    number("SLURM_STEP_NUM_TASKS").filter(|&tasks| tasks > 1)?;
+    Some(format!("slurm-{}-{}", number("SLURM_JOB_ID")?, number("SLURM_STEP_ID")?))
+}
+
+/// A name of the form `KEY@START`, which `report::write` turns into a folder.
+fn rendezvous() -> Option<String> {
+    number("WORLD_SIZE").filter(|&ranks| ranks > 1)?;
+    let address = std::env::var("MASTER_ADDR").ok()?;
+    let address =
+        address.replace(|letter: char| !letter.is_ascii_alphanumeric() && letter != '-', "_");
+    let now = SystemTime::UNIX_EPOCH.elapsed().ok()?.as_millis();
+    Some(format!("{address}-{}@{now}", number("MASTER_PORT")?))
+}
