@@ -77,7 +77,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         probe = f"{scratch}/probe.so"
-        build = [sys.executable, Path(__file__).parent.parent / "tests/probe.py", probe]
+        build = [sys.executable, Path(__file__).parent.parent / "tests/python/probe.py", probe]
         subprocess.run(build, check=True)
         runs: dict[str, list[list[float]]] = {name: [] for name in BACKENDS}
         for backend in [*runs] * args.rounds:

@@ -96,7 +96,12 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         library, profiles = f"{scratch}/counting.so", args.keep or Path(scratch)
-        build = [sys.executable, HERE.parent / "tests/probe.py", library, HERE / "counting.cpp"]
+        build = [
+            sys.executable,
+            HERE.parent / "tests/python/probe.py",
+            library,
+            HERE / "counting.cpp",
+        ]
         subprocess.run(build, check=True)
         runs = {name: counts_of(text, library, profiles / name) for name, text in BACKENDS.items()}
     print(f"{'instructions':42}" + "".join(f"{name:>20}" for name in runs))

@@ -13,8 +13,9 @@ The fix detaches the predictions before decoding them.
 
 import torch
 import torch.nn.functional as F
-from common import DEVICE, start
 from torch import Tensor, nn
+
+from common import DEVICE, start
 
 STEPS = 150
 BATCH = 4

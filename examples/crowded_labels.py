@@ -15,8 +15,9 @@ from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from common import DEVICE, start
 from torch import Tensor, nn
+
+from common import DEVICE, start
 
 CARD_MB = 512
 EPOCHS = 6

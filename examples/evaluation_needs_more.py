@@ -11,12 +11,13 @@ The fix evaluates in batches no larger than those of training.
 """
 
 import torch
-from common import DEVICE, start
 from torch import Tensor, nn
 from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
 from torchvision.models.detection.rpn import AnchorGenerator, RPNHead
 from torchvision.ops import Conv2dNormActivation, MultiScaleRoIAlign
+
+from common import DEVICE, start
 
 CARD_MB = 512
 CHANNELS = 256

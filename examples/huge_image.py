@@ -14,8 +14,9 @@ import random
 
 import torch
 import torch.nn.functional as F
-from common import DEVICE, start
 from torch import Tensor, nn
+
+from common import DEVICE, start
 
 CARD_MB = 512
 INPUT_SIDE = 128

@@ -8,9 +8,10 @@ The fix keeps the one number a batch that the plot needs.
 
 import torch
 import torch.nn.functional as F
-from common import DEVICE, start
 from torch import Tensor, nn
 from torchvision.models import resnet18
+
+from common import DEVICE, start
 
 STEPS = 40
 BATCH = 16

@@ -14,9 +14,10 @@ import sys
 
 import torch
 import torch.nn.functional as F
-from common import DEVICE, start
 from torch import Tensor, nn
 from torchvision.models.resnet import Bottleneck
+
+from common import DEVICE, start
 
 CARD_MB = 512
 BATCH = 8

@@ -17,7 +17,7 @@ import pytorch_kit
 
 BUNDLE = """
 import torch
-from vramscope import _adapter
+from vramscope._build import _adapter
 for kind in ["host", "cuda"] if torch.version.cuda else ["host"]:
     _adapter.bundle(kind)
 """

@@ -1,4 +1,4 @@
-//! Asking `vramscope._inquiry` about PyTorch. It runs in a child, since a broken PyTorch can crash.
+//! Asking `vramscope._cli._probe` about PyTorch. It runs in a child, since a broken PyTorch can crash.
 
 use serde::de::DeserializeOwned;
 use std::path::Path;
@@ -43,7 +43,7 @@ pub struct Answers {
 
 impl Answers {
     pub fn to(python: &Path, arguments: &[&str]) -> Self {
-        let output = child(python, "_inquiry").args(arguments).stdin(Stdio::null()).output();
+        let output = child(python, "_cli._probe").args(arguments).stdin(Stdio::null()).output();
         let (text, silence) = match output {
             Ok(output) => (output.stdout, format!("Python stopped here ({})", output.status)),
             Err(error) => (Vec::new(), format!("cannot run {}: {error}", python.display())),

@@ -7,11 +7,11 @@ PYTEST_DONT_REWRITE
 """
 
 from . import _native
+from ._c_api import include_dir, library_path, pluggable_allocator
 from ._guard import Guard, LeakError, no_leaks
 from ._install import install
 from ._marks import epoch, phase, step
 from ._native import Error
-from ._plain import include_dir, library_path, pluggable_allocator
 from ._report import Device, Finding, Frame, Growth, Holder, Process, Report, Step, report
 
 __all__ = [

@@ -100,7 +100,8 @@ def attach() -> None:
     global _attached, _cuda
     torch = _import_torch()
 
-    from . import _adapter, _exit, _observing
+    from ._build import _adapter
+    from ._hooks import _exit, _wrappers
 
     _adapter.check_version()
     cuda = _native.uses_cuda(torch.version.cuda is not None, sys.executable)
@@ -113,7 +114,7 @@ def attach() -> None:
         os.write(2, b"vramscope: PYTORCH_NO_CUDA_MEMORY_CACHING=1, so nothing is tracked.\n")
     adapter = _adapter.install("cuda" if cuda else "host")
     _attached, _cuda = True, cuda
-    _observing.start(adapter, cuda)
+    _wrappers.start(adapter, cuda)
     _exit.register()
     if cuda:
         _follow_setter(adapter)

@@ -214,7 +214,7 @@ def report(path: str | os.PathLike[str] | None = None) -> Report:
             "PYTORCH_CUDA_ALLOC_CONF=backend:vramscope"
         )
     if _native.suspect_findings():
-        from . import _searching
+        from ._hooks import _search
 
-        _searching.undisturbed(_searching.find_holders)
+        _search.undisturbed(_search.find_holders)
     return Report._parse(_native.report() or _native.empty_report())

@@ -18,7 +18,7 @@ def _read_saved(saved: object) -> tuple[object, object]:
 
     pybind11 keeps the address of the `SavedVariable` right after the object's header, and its first
     member is the tensor. That is undefined once released, or if a hook has packed it. Only a
-    backward pass changes it, and `_searching` lets none run during a search.
+    backward pass changes it, and `_search` lets none run during a search.
     """
     variable = ctypes.c_void_p.from_address(id(saved) + object.__basicsize__).value
     tensor = variable and ctypes.c_void_p.from_address(variable).value

@@ -1,6 +1,7 @@
 //! From allocations to a verdict, with no Python.
 
 mod generated;
+#[path = "../common/job.rs"]
 mod job;
 
 use job::{At, Job, line};

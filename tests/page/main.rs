@@ -1,9 +1,9 @@
-//! The page survives any report, and stays within its size. tests/test_page.py opens it.
+//! The page survives any report, and stays within its size. tests/python/test_page.py opens it.
 //!
 //! `report.json` is put together from the reports of three jobs, so that every list has an item.
 
 use serde_json::{Value, json};
-use vramscope::page::{MAX_SIZE, render};
+use vramscope::render::html::{MAX_SIZE, render};
 use vramscope::report::Report;
 
 fn sample() -> Value {

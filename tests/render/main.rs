@@ -3,15 +3,15 @@
 //! After a change that is meant, run this with `INSTA_UPDATE=always` and read the difference.
 
 #[allow(dead_code)]
-#[path = "../diagnosis/job.rs"]
+#[path = "../common/job.rs"]
 mod job;
 mod reports;
 
 use std::path::Path;
-use vramscope::page;
-use vramscope::reading::{self, RunReader};
+use vramscope::load::{self, RunReader};
+use vramscope::render::html;
+use vramscope::render::text::{self, Diff, Style, View};
 use vramscope::report::Report;
-use vramscope::views::{self, Diff, Style, View};
 
 /// Saves each report as a rank of one run, and opens the run.
 fn view(reports: &[Report], folder: &Path) -> View {
@@ -20,7 +20,7 @@ fn view(reports: &[Report], folder: &Path) -> View {
         std::fs::create_dir(&own).unwrap();
         std::fs::write(own.join("report.json"), serde_json::to_vec(report).unwrap()).unwrap();
     }
-    let (found, mut reader) = (reading::locate(folder).unwrap().unwrap(), RunReader::default());
+    let (found, mut reader) = (load::locate(folder).unwrap().unwrap(), RunReader::default());
     View::new(reader.run(&found, &mut |_, _| ()).unwrap(), &mut reader, &mut |_, _| ()).unwrap()
 }
 
@@ -33,7 +33,7 @@ fn full_text(reports: &[Report], style: Style) -> String {
 
 /// The page's title and body, without its style sheets and code, and with a line for each item.
 fn page_markup(report: &Report) -> String {
-    let page = page::render(report, &[]);
+    let page = html::render(report, &[]);
     let between = |start: &str, end: &str| {
         let rest = &page[page.find(start).unwrap()..];
         rest[..rest.find(end).unwrap()].to_owned()
@@ -48,7 +48,7 @@ fn page_markup(report: &Report) -> String {
 #[test]
 fn the_text_at_exit() {
     let texts = reports::all().into_iter().map(|(name, report)| {
-        format!("== {name}\n{}", views::brief(&report, "report.json", Style::default()))
+        format!("== {name}\n{}", text::brief(&report, "report.json", Style::default()))
     });
     insta::assert_snapshot!(texts.collect::<Vec<_>>().join("\n"));
 }

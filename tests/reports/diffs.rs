@@ -2,10 +2,10 @@
 
 use super::job::{At, Job, line};
 use super::*;
+use vramscope::render::text::ChangeKind::{self, *};
+use vramscope::render::text::Diff;
 use vramscope::track::Role;
 use vramscope::units::{GIB, MIB};
-use vramscope::views::ChangeKind::{self, *};
-use vramscope::views::Diff;
 
 /// Keeps `buffers` for good, and `leaks` in every step. Each is a line and a size in MiB.
 fn job(steps: u32, buffers: &[(u32, u64)], leaks: &[(u32, u64)]) -> Value {

@@ -2,8 +2,8 @@
 
 use super::*;
 use rand::prelude::*;
+use vramscope::render::text::Diff;
 use vramscope::settings::{self, Settings};
-use vramscope::views::Diff;
 
 /// Set it to run more than the usual cases.
 const SCALE: &str = "VRAMSCOPE_FUZZ_SCALE";
@@ -57,7 +57,7 @@ fn show_in_every_way(view: &View, random: &mut SmallRng) {
     for text in [
         view.text(style).into(),
         view.screen(style, 24).into(),
-        vramscope::views::brief(report, "here", style),
+        vramscope::render::text::brief(report, "here", style),
         diff.text(paths, style),
         Diff::new(report, report).text(paths, style),
     ] {
@@ -70,7 +70,7 @@ fn show_in_every_way(view: &View, random: &mut SmallRng) {
     let mut snapshot = Vec::new();
     let exported = vramscope::snapshot::export_report(report, &mut snapshot);
     assert_eq!(exported.is_ok(), vramscope::snapshot::is_snapshot(&snapshot));
-    assert!(vramscope::page::render(report, &view.preface()).contains("</html>"));
+    assert!(vramscope::render::html::render(report, &view.preface()).contains("</html>"));
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use super::*;
 use std::io::{Read, Write};
 use std::os::unix::fs::symlink;
-use vramscope::reading::{MAX_BYTES, MAX_DEPTH, read_report};
+use vramscope::load::{MAX_BYTES, MAX_DEPTH, read_report};
 
 fn gzip(bytes: &[u8]) -> Vec<u8> {
     let mut packer = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
@@ -12,7 +12,7 @@ fn gzip(bytes: &[u8]) -> Vec<u8> {
 }
 
 fn refusal(path: &Path) -> String {
-    reading::read(path, &mut |_, _| ()).unwrap_err().0
+    load::read(path, &mut |_, _| ()).unwrap_err().0
 }
 
 #[test]
@@ -92,7 +92,7 @@ fn what_is_no_ordinary_file_neither_hangs_nor_loops() {
     symlink("loop", at("loop")).unwrap();
     assert_says(&refusal(&at("loop")), &["links form a loop"]);
     symlink(".", at("again")).unwrap();
-    assert_eq!(reading::locate(folder.path()), Ok(None));
+    assert_eq!(load::locate(folder.path()), Ok(None));
 
     assert!(std::process::Command::new("mkfifo").arg(at("pipe")).status().unwrap().success());
     assert_says(&refusal(&at("pipe")), &["a pipe, and nothing was written"]);
@@ -113,7 +113,7 @@ fn a_folder_means_its_latest_run() {
             format!("{{\"written\": {written}.5, \"x\": 0}}"),
         )
     };
-    let files = |path: &Path| reading::locate(path).unwrap().map(|it| (it.files, it.runs)).unwrap();
+    let files = |path: &Path| load::locate(path).unwrap().map(|it| (it.files, it.runs)).unwrap();
     // The older run is copied last, and its name sorts last.
     let latest = vec![write("runs/b/rank0-x-1", 20), write("runs/b/rank1-x-2", 30)];
     let older = write("runs/c/rank0-x-3", 10);

@@ -1,10 +1,10 @@
-//! Reading reports, and the views of them. tests/test_reports.py covers the commands themselves.
+//! Reading reports, and the views of them. tests/python/test_reports.py covers the commands themselves.
 
 mod diffs;
 mod fuzzing;
 mod input;
 #[allow(dead_code)]
-#[path = "../diagnosis/job.rs"]
+#[path = "../common/job.rs"]
 mod job;
 mod ranks;
 mod text;
@@ -12,9 +12,9 @@ mod text;
 use serde_json::{Value, json};
 use std::path::{Path, PathBuf};
 use unicode_width::UnicodeWidthStr;
-use vramscope::reading::{self, Choice, Fault, RunReader};
+use vramscope::load::{self, Choice, Fault, RunReader};
+use vramscope::render::text::{Style, View};
 use vramscope::report::Report;
-use vramscope::views::{Style, View};
 
 /// A job that does not fit, with a small leak beside.
 const SAMPLE: &str = include_str!("format1.json");
@@ -50,7 +50,7 @@ fn save(folder: &Path, name: &str, contents: impl AsRef<[u8]>) -> PathBuf {
 }
 
 fn view_of(path: &Path, choice: Choice) -> Result<View, Fault> {
-    let found = reading::locate(path).unwrap().unwrap();
+    let found = load::locate(path).unwrap().unwrap();
     let mut reader = RunReader::new(choice, Some(HERE.into()));
     View::new(reader.run(&found, &mut |_, _| ())?, &mut reader, &mut |_, _| ())
 }
@@ -129,7 +129,7 @@ fn the_samples_of_format_1_open_whole() {
             }
         }
         let stored_value: Value = serde_json::from_str(stored).unwrap();
-        let report = reading::read_report(stored.as_bytes()).unwrap().report;
+        let report = load::read_report(stored.as_bytes()).unwrap().report;
         assert!(contains(&json!(report), &stored_value));
         assert_says(
             &text_of(&stored_value),

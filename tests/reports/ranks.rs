@@ -2,8 +2,8 @@
 
 use super::*;
 use tempfile::TempDir;
+use vramscope::render::text::Reason;
 use vramscope::units::MIB;
-use vramscope::views::Reason;
 
 fn name(rank: u32) -> String {
     format!("rank{rank}-node-{}/report.json", 1000 + rank)
@@ -105,7 +105,7 @@ fn missing_and_damaged_ranks_are_named_and_hide_nothing() {
 #[test]
 fn a_reader_follows_a_rewritten_report() {
     let run = run_of(0..3, |_| trained(12, 0));
-    let found = reading::locate(run.path()).unwrap().unwrap();
+    let found = load::locate(run.path()).unwrap().unwrap();
     let mut reader = RunReader::default();
     let mut look = || {
         let mut read = 0;

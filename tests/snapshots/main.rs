@@ -5,12 +5,13 @@ mod fuzzing;
 mod histories;
 mod input;
 mod making;
+#[path = "../common/mutation.rs"]
 mod mutation;
 
 use flate2::Compression;
 use flate2::read::{GzDecoder, GzEncoder};
 use std::io::Read;
-use vramscope::reading;
+use vramscope::load;
 use vramscope::report::Report;
 
 /// PyTorch 2.16 wrote it on the stand-in GPU, with C++ frames, and its folders were renamed. The
@@ -36,7 +37,7 @@ fn read(bytes: impl AsRef<[u8]>) -> Result<Report, String> {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("snapshot.pickle");
     std::fs::write(&path, bytes).unwrap();
-    match reading::read(&path, &mut |_, _| ()) {
+    match load::read(&path, &mut |_, _| ()) {
         Ok(loaded) => Ok(loaded.report),
         Err(error) => {
             assert!((10..200).contains(&error.0.len()) && !error.0.contains('\n'), "{error}");

@@ -2,7 +2,7 @@
 
 mod heap;
 #[allow(dead_code)]
-#[path = "../diagnosis/job.rs"]
+#[path = "../common/job.rs"]
 mod job;
 
 use job::{At, Job, line};

@@ -3,9 +3,9 @@
 mod diagnosing;
 mod format;
 #[allow(dead_code)]
-#[path = "../diagnosis/job.rs"]
+#[path = "../common/job.rs"]
 mod job;
-#[path = "../snapshots/mutation.rs"]
+#[path = "../common/mutation.rs"]
 mod mutation;
 mod recording;
 mod replaying;

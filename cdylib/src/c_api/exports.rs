@@ -148,7 +148,7 @@ extern "C" fn vramscope_version() -> *const c_char {
     concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
 }
 
-// The rest are for `vramscope._plain` alone.
+// The rest are for `vramscope._c_api` alone.
 
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_private_plain_set_fraction(fraction: f64, device: c_int) {

@@ -1,4 +1,4 @@
-//! Bringing in `vramscope._plain` when the library was loaded by its path into a Python process.
+//! Bringing in `vramscope._c_api` when the library was loaded by its path into a Python process.
 //!
 //! That takes the GIL, once. The allocating thread may hold a lock that the GIL's owner is waiting
 //! for, so it never takes the GIL itself. Until the work is done, stacks are native and the
@@ -46,7 +46,7 @@ pub fn observe(client: Client) {
 fn adopt(py: Python<'_>, is_current: bool) -> PyResult<()> {
     let attempt = || {
         let names = PyDict::new(py);
-        names.set_item("module", py.import("vramscope._plain")?)?;
+        names.set_item("module", py.import("vramscope._c_api")?)?;
         names.set_item("library", Object::own().map(|own| own.path.into_os_string()))?;
         names.set_item("is_current", is_current)?;
         // Evaluating gives the frame reader a frame that is not vramscope's to check itself on.

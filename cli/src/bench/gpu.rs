@@ -1,4 +1,4 @@
-//! Replaying through PyTorch's interface, in a child that runs `vramscope._replaying`.
+//! Replaying through PyTorch's interface, in a child that runs `vramscope._cli._replay`.
 
 use super::results::Contender;
 use crate::probe::{self, Answer};
@@ -40,7 +40,7 @@ fn encode(op: Op) -> u128 {
 
 impl Player {
     pub fn start(python: &Path, trace: &Trace) -> Answer<(Self, Card)> {
-        let mut child = probe::child(python, "_replaying");
+        let mut child = probe::child(python, "_cli._replay");
         let mut child = (child.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn())
             .map_err(|error| format!("cannot run {}: {error}", python.display()))?;
         let answers = BufReader::new(child.stdout.take().ok_or("Python has no output")?);

@@ -28,7 +28,7 @@ class TorchFinder:
         values = [*AT_START, *map(os.environ.get, (*VARIABLES, "VRAMSCOPE_CONF"))]
         if not any(value and "vramscope" in value.lower() for value in values):
             return None
-        from vramscope._importing import find_torch
+        from vramscope._hooks._importing import find_torch
 
         return find_torch(cls, AT_START)
 

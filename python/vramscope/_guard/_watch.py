@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from .. import _holders, _install, _native, _searching
+from .. import _holders, _install, _native
+from .._hooks import _search
+from .._hooks._search import undisturbed
 from .._report import Report
-from .._searching import undisturbed
 from . import LeakError, _claims
 
 T = TypeVar("T")
@@ -29,10 +30,10 @@ def _peek_now() -> None:
 
 def _peek() -> None:
     """A function's list is gone when it returns, so its name must be learnt while it grows."""
-    _searching.between_passes(_peek_now)
+    _search.between_passes(_peek_now)
 
 
-_searching.never_compiled(_peek, nor_callees=True)
+_search.never_compiled(_peek, nor_callees=True)
 
 
 class Watch:
@@ -70,7 +71,7 @@ class Watch:
                 if earlier:
                     earlier(frame, event, argument)
 
-        _searching.never_compiled(at_call, nor_callees=True)
+        _search.never_compiled(at_call, nor_callees=True)
         self._profiler = at_call
         sys.setprofile(at_call)
 
