@@ -3,25 +3,52 @@
 //! Each module here is re-exported whole by the module of the same name, and is hidden from the
 //! documentation. Unit tests are built without this file, so the crate itself cannot rely on it.
 
+#![allow(missing_docs)]
+
 pub mod root {
-    #[doc(hidden)]
     pub use crate::{load as reading, render::html as page, render::text as views};
 }
 
+pub mod pool {
+    pub use crate::pool::{JobEvent as Deed, Upstream as Supplier};
+}
+
+pub mod track {
+    pub use crate::track::HighWaterMarks as Climb;
+}
+
 pub mod trace {
-    #[doc(hidden)]
-    pub use crate::{
-        driver::Counted,
-        replay::{Fit, ROOMY, Run, replay, report, smallest_card},
-    };
+    pub use crate::driver::Counted;
+    pub use crate::replay::{Fit, ROOMY, Run, replay, report, smallest_card};
 }
 
 pub mod device {
-    #[doc(hidden)]
-    pub use crate::guard as scope;
+    pub mod scope {
+        pub use crate::guard::{GuardHooks as Witness, SiteKey as Spot, *};
+    }
 }
 
 pub mod report {
-    #[doc(hidden)]
     pub use crate::render::text::{render, render_alert};
+    pub use crate::report::ReportDir as Home;
 }
+
+/// Defines a hidden method that calls its successor.
+macro_rules! renamed {
+    ($type:ty, $old:ident($self:ident: $receiver:ty $(, $name:ident: $of:ty)*) -> $result:ty, $new:ident) => {
+        impl $type {
+            #[doc(hidden)]
+            pub fn $old($self: $receiver $(, $name: $of)*) -> $result {
+                $self.$new($($name),*)
+            }
+        }
+    };
+}
+
+use crate::pool::{Pool, PoolId, Upstream};
+use crate::{render::text::View, report::Report, report::Sources, track::Position};
+
+renamed!(Pool, retain_supplied_pool(self: &mut Self, id: PoolId, from: Box<dyn Upstream>) -> (), retain_upstream_pool);
+renamed!(Position, lane(self: &Self) -> u32, entry_point);
+renamed!(Sources, illustrate(self: &mut Self, report: &mut Report) -> (), add_excerpts);
+renamed!(View, story(self: &Self) -> String, signature);

@@ -21,4 +21,5 @@ pub mod render;
 mod compat;
 
 #[cfg(not(test))]
+#[doc(hidden)]
 pub use compat::root::*;

@@ -1,7 +1,7 @@
 //! Shuttle explores the interleavings of the engine's locks and atomics, in the engine's own source.
 
 #[path = "../cdylib/src/engine/flusher.rs"]
-mod keeper;
+mod flusher;
 #[path = "../cdylib/src/engine/owners.rs"]
 mod owners;
 
@@ -132,10 +132,10 @@ fn a_free_finds_its_device_and_no_byte_is_handed_out_twice() {
 #[test]
 fn grave_news_is_written_before_its_bearer_goes_on() {
     let scenario = || {
-        let keeper = Arc::new(keeper::Keeper::default());
+        let flusher = Arc::new(flusher::ReportFlusher::default());
         let (device, disk) = (Arc::new(Mutex::new(0)), Arc::new(Mutex::new(0)));
         let bearer = |news| {
-            let (keeper, device, disk) = (keeper.clone(), device.clone(), disk.clone());
+            let (flusher, device, disk) = (flusher.clone(), device.clone(), disk.clone());
             thread::spawn(move || {
                 let change = {
                     let mut changes = lock(&device);
@@ -143,7 +143,7 @@ fn grave_news_is_written_before_its_bearer_goes_on() {
                     *changes
                 };
                 let written = disk.clone();
-                keeper.announce(news, move |_| {
+                flusher.announce(news, move |_| {
                     let seen = *lock(&device);
                     *lock(&written) = seen;
                 });
@@ -152,7 +152,7 @@ fn grave_news_is_written_before_its_bearer_goes_on() {
         };
         let bearers = [News::Grave, News::Plain, News::Grave].map(bearer);
         bearers.into_iter().for_each(|thread| thread.join().unwrap());
-        keeper.stop();
+        flusher.stop();
     };
     shuttle::check_random(scenario, SCHEDULES);
 }

@@ -1,6 +1,6 @@
 //! `vramscope build`.
 
-use crate::exit::{FAILED, Outcome, Stop};
+use crate::exit::{CommandResult, FAILED, Stop};
 use crate::installation::Installation;
 use crate::output::show;
 use crate::probe::{Answers, PyTorch};
@@ -16,7 +16,7 @@ pub struct Build {
 }
 
 impl Build {
-    pub fn run(self, Installation { python, .. }: &Installation) -> Outcome {
+    pub fn run(self, Installation { python, .. }: &Installation) -> CommandResult {
         let stop = |why| Stop(FAILED, why);
         let kinds = self.driver.as_deref().map_or(vec!["cuda", "host"], |kind| vec![kind]);
         let answers = Answers::to(python, &[&["build"], &kinds[..]].concat());

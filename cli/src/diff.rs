@@ -1,8 +1,8 @@
 //! `vramscope diff`.
 
-use crate::exit::Outcome;
+use crate::exit::CommandResult;
 use crate::installation::Installation;
-use crate::source::{self, Part};
+use crate::source::{self, Selection};
 use crate::{layout, output};
 use clap::Args;
 use std::path::PathBuf;
@@ -20,11 +20,11 @@ pub struct Diff {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    part: Part,
+    part: Selection,
 }
 
 impl Diff {
-    pub fn run(self, _: &Installation) -> Outcome {
+    pub fn run(self, _: &Installation) -> CommandResult {
         let found = [source::find_one(&self.a)?, source::find_one(&self.b)?];
         let mut runs = [self.part.view(&found[0])?, self.part.view(&found[1])?];
         for fault in runs.iter().filter_map(|view| view.run.faults.first()) {

@@ -1,6 +1,6 @@
 //! `vramscope doctor`.
 
-use crate::exit::{FAILED, Outcome, Stop};
+use crate::exit::{CommandResult, FAILED, Stop};
 use crate::installation::Installation;
 use crate::output::show;
 use crate::probe::{Answer, Answers, PyTorch};
@@ -20,17 +20,17 @@ const NO_DEVICE: u32 = 100;
 #[derive(Args)]
 pub struct Doctor {}
 
-enum State {
+enum Check {
     Fine(String),
     /// vramscope runs, but perhaps not as the user expects.
     Warning(String),
     Problem(String),
 }
 
-use State::{Fine, Problem, Warning};
+use Check::{Fine, Problem, Warning};
 
-impl From<Answer<State>> for State {
-    fn from(answer: Answer<State>) -> Self {
+impl From<Answer<Check>> for Check {
+    fn from(answer: Answer<Check>) -> Self {
         answer.unwrap_or_else(Problem)
     }
 }
@@ -50,12 +50,12 @@ struct Adapter {
 
 /// Prints each row as soon as it is known.
 #[derive(Default)]
-struct Sheet {
+struct Checklist {
     problems: u64,
 }
 
-impl Sheet {
-    fn row(&mut self, topic: &str, state: impl Into<State>) {
+impl Checklist {
+    fn row(&mut self, topic: &str, state: impl Into<Check>) {
         let (mark, text) = match state.into() {
             Fine(text) => ("ok", text),
             Warning(text) => ("warning", text),
@@ -76,32 +76,32 @@ impl Sheet {
 }
 
 impl Doctor {
-    pub fn run(self, Installation { python, .. }: &Installation) -> Outcome {
-        let mut sheet = Sheet::default();
-        sheet.row("vramscope", Fine(env!("CARGO_PKG_VERSION").into()));
+    pub fn run(self, Installation { python, .. }: &Installation) -> CommandResult {
+        let mut checklist = Checklist::default();
+        checklist.row("vramscope", Fine(env!("CARGO_PKG_VERSION").into()));
         let settings = settings::choose(&[], Some("")).map(Option::unwrap_or_default);
-        sheet.row("settings", settings.as_ref().map(of_settings).map_err(ToString::to_string));
+        checklist.row("settings", settings.as_ref().map(of_settings).map_err(ToString::to_string));
         let settings = settings.unwrap_or_default();
-        sheet.row("reports", of_reports(&settings.report_dir));
+        checklist.row("reports", of_reports(&settings.report_dir));
 
         let answers = Answers::to(python, &["doctor", &spelt(&settings)]);
-        sheet.row("Python", answers.get("python").map(|about| of_python(about, python)));
+        checklist.row("Python", answers.get("python").map(|about| of_python(about, python)));
         let pytorch: Answer<PyTorch> = answers.get("pytorch");
-        sheet.row("PyTorch", pytorch.as_ref().map(of_pytorch).map_err(Clone::clone));
-        sheet.row("driver", of_driver(&settings, pytorch.as_ref().ok()));
+        checklist.row("PyTorch", pytorch.as_ref().map(of_pytorch).map_err(Clone::clone));
+        checklist.row("driver", of_driver(&settings, pytorch.as_ref().ok()));
         let adapter: Answer<Adapter> = answers.get("adapter");
         // A child that crashed has said so in an earlier row.
         if answers.has("compiler") {
-            sheet.row("compiler", of_compiler(answers.get("compiler"), &adapter));
+            checklist.row("compiler", of_compiler(answers.get("compiler"), &adapter));
         }
         if pytorch.is_ok() {
-            sheet.row("adapter", adapter.as_ref().map(of_adapter).map_err(Clone::clone));
+            checklist.row("adapter", adapter.as_ref().map(of_adapter).map_err(Clone::clone));
         }
         if adapter.is_ok() {
             let served = |device: String| Fine(format!("vramscope served a tensor on {device}"));
-            sheet.row("trial", answers.get("trial").map(served));
+            checklist.row("trial", answers.get("trial").map(served));
         }
-        match sheet.problems {
+        match checklist.problems {
             0 => Ok(()),
             problems => Err(Stop(FAILED, format!("{} to fix", count(problems, "problem")))),
         }
@@ -112,14 +112,14 @@ fn spelt(settings: &Settings) -> String {
     format!("{},{}", settings.for_children(), settings.for_pytorch()).trim_end_matches(',').into()
 }
 
-fn of_settings(settings: &Settings) -> State {
+fn of_settings(settings: &Settings) -> Check {
     match settings.notices() {
         notices if notices.is_empty() => Fine(spelt(settings)),
         notices => Warning(notices.join(" ")),
     }
 }
 
-fn of_reports(folder: &Path) -> State {
+fn of_reports(folder: &Path) -> Check {
     let nearest = folder.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
     if nearest.is_dir() && os::is_writable(nearest) {
         return Fine(folder.display().to_string());
@@ -130,7 +130,7 @@ fn of_reports(folder: &Path) -> State {
     ))
 }
 
-fn of_python(Python { version, has_hook }: Python, python: &Path) -> State {
+fn of_python(Python { version, has_hook }: Python, python: &Path) -> Check {
     let about = format!("{version} at {}", python.display());
     if has_hook {
         return Fine(about);
@@ -141,7 +141,7 @@ fn of_python(Python { version, has_hook }: Python, python: &Path) -> State {
     ))
 }
 
-fn of_pytorch(pytorch: &PyTorch) -> State {
+fn of_pytorch(pytorch: &PyTorch) -> Check {
     let build = pytorch.cuda.as_ref().map_or("without CUDA".into(), |at| format!("for CUDA {at}"));
     let about = format!("{} {build} at {}", pytorch.version, pytorch.folder);
     if pytorch.is_newer_than_tested {
@@ -152,7 +152,7 @@ fn of_pytorch(pytorch: &PyTorch) -> State {
     Fine(about)
 }
 
-fn of_driver(settings: &Settings, pytorch: Option<&PyTorch>) -> State {
+fn of_driver(settings: &Settings, pytorch: Option<&PyTorch>) -> Check {
     let without_gpu = |why: String, cure: &str| match settings.driver {
         DriverChoice::Host => Fine(format!("{why}, and driver:host needs none")),
         DriverChoice::Auto => Warning(format!("{why}, so vramscope serves CPU tensors; {cure}")),
@@ -196,7 +196,7 @@ fn of_driver(settings: &Settings, pytorch: Option<&PyTorch>) -> State {
     }
 }
 
-fn of_compiler(compiler: Answer<String>, adapter: &Answer<Adapter>) -> State {
+fn of_compiler(compiler: Answer<String>, adapter: &Answer<Adapter>) -> Check {
     match compiler {
         Ok(about) => Fine(about),
         Err(_) if adapter.is_ok() => {
@@ -206,7 +206,7 @@ fn of_compiler(compiler: Answer<String>, adapter: &Answer<Adapter>) -> State {
     }
 }
 
-fn of_adapter(Adapter { kind, path, was_built }: &Adapter) -> State {
+fn of_adapter(Adapter { kind, path, was_built }: &Adapter) -> Check {
     let when = if *was_built { "already built" } else { "built just now" };
     Fine(format!("{kind}, {when}: {path}"))
 }

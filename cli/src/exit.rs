@@ -10,7 +10,7 @@ pub const FOUND: i32 = 3;
 
 /// An exit code, and the reason for it.
 pub struct Stop(pub i32, pub String);
-pub type Outcome = Result<(), Stop>;
+pub type CommandResult = Result<(), Stop>;
 
 impl Stop {
     /// The name and the reason may both hold text from the job.

@@ -1,10 +1,10 @@
 //! `vramscope export`.
 
-use crate::exit::{Outcome, Stop, USAGE_ERROR};
+use crate::exit::{CommandResult, Stop, USAGE_ERROR};
 use crate::installation::Installation;
 use crate::layout;
 use crate::output::{Target, with_progress};
-use crate::source::{self, Part};
+use crate::source::{self, Selection};
 use clap::Args;
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
@@ -22,11 +22,11 @@ pub struct Export {
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
     #[command(flatten)]
-    part: Part,
+    part: Selection,
 }
 
 impl Export {
-    pub fn run(self, _: &Installation) -> Outcome {
+    pub fn run(self, _: &Installation) -> CommandResult {
         let found = source::find(self.path.as_slice())?;
         let target = Target::new(&self.output, &found.files, &[Format::Report, Format::Trace])?;
         if target.is_standard_output() && std::io::stdout().is_terminal() {

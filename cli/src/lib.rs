@@ -24,7 +24,7 @@ mod locate;
 pub use installation::Installation;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use exit::{Outcome, Stop};
+use exit::{CommandResult, Stop};
 use std::ffi::OsString;
 use vramscope::util::os::say;
 
@@ -37,7 +37,7 @@ macro_rules! commands {
         }
 
         impl Command {
-            fn run(self, installation: &Installation) -> Outcome {
+            fn run(self, installation: &Installation) -> CommandResult {
                 match self {
                     $(Self::$name(command) => command.run(installation),)*
                 }

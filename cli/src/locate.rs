@@ -1,6 +1,6 @@
 //! `vramscope locate`.
 
-use crate::exit::{FAILED, Outcome, Stop};
+use crate::exit::{CommandResult, FAILED, Stop};
 use crate::installation::Installation;
 use crate::output::show;
 use clap::{Args, ValueEnum};
@@ -23,7 +23,7 @@ enum What {
 }
 
 impl Locate {
-    pub fn run(self, installation: &Installation) -> Outcome {
+    pub fn run(self, installation: &Installation) -> CommandResult {
         let lost = || Stop(FAILED, "the loader does not say where the library is".into());
         let library = installation.library.as_ref().and_then(|path| std::path::absolute(path).ok());
         let library = library.ok_or_else(lost)?;

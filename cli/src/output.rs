@@ -1,6 +1,6 @@
 //! Standard output, the progress line, and files that a command writes.
 
-use crate::exit::{FAILED, Outcome, Stop};
+use crate::exit::{CommandResult, FAILED, Stop};
 use std::fs::{self, File};
 use std::io::{self, BufWriter, IsTerminal, Write};
 use std::os::unix::fs::MetadataExt;
@@ -11,7 +11,7 @@ use vramscope::render::text::Style;
 use vramscope::util::os::say;
 
 /// Shorter work shows no progress.
-const PATIENCE: Duration = Duration::from_millis(300);
+const PROGRESS_DELAY: Duration = Duration::from_millis(300);
 const BAR: usize = 24;
 const CLEAR_LINE: &str = "\r\x1b[K";
 
@@ -42,7 +42,7 @@ pub fn with_progress<T>(doing: &str, work: impl FnOnce(load::Progress) -> T) -> 
     let result = work(&mut |done, total| {
         let part = (done as f64 / total.max(1) as f64).min(1.0);
         let percent = Some((100.0 * part) as u8);
-        if is_wanted && shown != percent && start.elapsed() >= PATIENCE {
+        if is_wanted && shown != percent && start.elapsed() >= PROGRESS_DELAY {
             shown = percent;
             let bar = "#".repeat((part * BAR as f64) as usize);
             say(&format!("{CLEAR_LINE}vramscope: {doing} [{bar:BAR$}] {}%", (100.0 * part) as u8));
@@ -80,10 +80,10 @@ impl<'a> Target<'a> {
     }
 
     /// An ordinary file appears whole or not at all.
-    pub fn write(&self, fill: impl FnOnce(&mut dyn Write) -> Outcome) -> Outcome {
+    pub fn write(&self, fill: impl FnOnce(&mut dyn Write) -> CommandResult) -> CommandResult {
         let unwritable = |error| Stop::at(self.0, format!("it cannot be written: {error}"));
         let into = |file: Box<dyn Write>| {
-            let mut out = Watched { out: BufWriter::new(file), error: None };
+            let mut out = FirstError { out: BufWriter::new(file), error: None };
             let outcome = fill(&mut out);
             match out.error.take().map_or_else(|| out.out.flush(), Err) {
                 Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
@@ -109,18 +109,18 @@ impl<'a> Target<'a> {
 }
 
 /// Keeps the first error, so that a full disk is not taken for a fault of the input.
-struct Watched<W> {
+struct FirstError<W> {
     out: W,
     error: Option<io::Error>,
 }
 
-impl<W: Write> Watched<W> {
+impl<W: Write> FirstError<W> {
     fn note<T>(&mut self, result: io::Result<T>) -> io::Result<T> {
         result.map_err(|error| self.error.get_or_insert(error).kind().into())
     }
 }
 
-impl<W: Write> Write for Watched<W> {
+impl<W: Write> Write for FirstError<W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let result = self.out.write_all(bytes).map(|()| bytes.len());
         self.note(result)

@@ -1,9 +1,9 @@
 //! `vramscope report`.
 
-use crate::exit::{FAILED, FOUND, Outcome, Stop};
+use crate::exit::{CommandResult, FAILED, FOUND, Stop};
 use crate::installation::Installation;
 use crate::output::{self, Target};
-use crate::source::{self, Part};
+use crate::source::{self, Selection};
 use clap::Args;
 use std::path::PathBuf;
 use vramscope::diagnose::Verdict::{self, *};
@@ -26,13 +26,13 @@ pub struct Report {
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
     #[command(flatten)]
-    part: Part,
+    part: Selection,
     #[command(flatten)]
-    guard: Guard,
+    fail_on: FailOn,
 }
 
 impl Report {
-    pub fn run(self, _: &Installation) -> Outcome {
+    pub fn run(self, _: &Installation) -> CommandResult {
         let found = source::find(&self.paths)?;
         let precious = [Format::Report, Format::Trace, Format::Snapshot];
         let page = self.html.as_ref().map(|path| Target::new(path, &found.files, &precious));
@@ -54,15 +54,15 @@ impl Report {
                 }
             })?;
         }
-        self.guard.check(&view.run)
+        self.fail_on.check(&view.run)
     }
 }
 
 #[derive(Args)]
-pub struct Guard {
+pub struct FailOn {
     /// Exit with 3 if a process has a finding of these kinds, such as leak,garbage, or any
-    #[arg(long, value_name = "VERDICTS", value_delimiter = ',', value_parser = problem)]
-    fail_on: Vec<Option<Verdict>>,
+    #[arg(long = "fail-on", value_name = "VERDICTS", value_delimiter = ',', value_parser = problem)]
+    verdicts: Vec<Option<Verdict>>,
 }
 
 fn spelt(verdict: Verdict) -> String {
@@ -78,10 +78,10 @@ fn problem(word: &str) -> Result<Option<Verdict>, String> {
     }
 }
 
-impl Guard {
-    pub fn check(&self, run: &Run) -> Outcome {
+impl FailOn {
+    pub fn check(&self, run: &Run) -> CommandResult {
         let is_named = |kind: &Verdict| {
-            *kind != Healthy && self.fail_on.iter().any(|it| it.is_none_or(|it| it == *kind))
+            *kind != Healthy && self.verdicts.iter().any(|it| it.is_none_or(|it| it == *kind))
         };
         let members = run.members.iter();
         let hits = members.filter_map(|it| it.digest.kinds.iter().copied().find(is_named));
@@ -91,7 +91,7 @@ impl Guard {
                 let (kind, hits) = (spelt(kind), hits.len());
                 Err(Stop(FOUND, format!("--fail-on: found {kind}; {hits} of {all} processes fail")))
             }
-            _ if self.fail_on.is_empty() || run.faults.is_empty() => Ok(()),
+            _ if self.verdicts.is_empty() || run.faults.is_empty() => Ok(()),
             _ => {
                 let files = count(run.faults.len() as u64, "file");
                 Err(Stop(FAILED, format!("--fail-on: {files} of the run could not be checked")))

@@ -1,6 +1,6 @@
 //! `vramscope run`.
 
-use crate::exit::{Outcome, Stop, USAGE_ERROR};
+use crate::exit::{CommandResult, Stop, USAGE_ERROR};
 use crate::installation::Installation;
 use crate::job::{Job, cannot_run};
 use clap::Args;
@@ -40,7 +40,7 @@ pub struct Run {
 
 impl Run {
     /// Replaces this process with the job, so that signals and the exit code are the job's own.
-    pub fn run(self, Installation { python, .. }: &Installation) -> Outcome {
+    pub fn run(self, Installation { python, .. }: &Installation) -> CommandResult {
         let settings = settings::choose(&[], Some(&self.settings()));
         let settings = settings.map_err(|error| Stop(USAGE_ERROR, error.0))?.unwrap_or_default();
         let mut job = self.job.command(python, &settings, &settings::run_name());

@@ -12,7 +12,7 @@ use vramscope::settings::Settings;
 use vramscope::util::os;
 
 #[derive(Args, Clone)]
-pub struct Part {
+pub struct Selection {
     /// Only this rank [default: the one that failed first, or the odd one out]
     #[arg(long, value_name = "N")]
     pub rank: Option<u32>,
@@ -21,7 +21,7 @@ pub struct Part {
     device: Option<String>,
 }
 
-impl Part {
+impl Selection {
     pub fn reader(&self) -> RunReader {
         let device = self.device.as_ref().map(|name| match name.trim().parse::<u32>() {
             Ok(index) => format!("cuda:{index}"),

@@ -19,7 +19,7 @@ pub struct Summary {
     complete: bool,
 }
 
-pub struct Found {
+pub struct OpenedTrace {
     pub trace: Trace,
     pub summary: Summary,
     /// What limits the meaning of a replay.
@@ -36,7 +36,7 @@ impl std::fmt::Display for Summary {
 }
 
 /// Of a folder's traces, this takes one that ran out of memory, and else the one with most live.
-pub fn open(path: &Path) -> Result<Found, Stop> {
+pub fn open(path: &Path) -> Result<OpenedTrace, Stop> {
     let files = if path.is_dir() { traces_in(path, DEPTH) } else { vec![path.into()] };
     let need = |trace: &Trace| (trace.fatal.is_some(), trace.peak_live);
     let (mut best, mut faults) = (None, Vec::new());
@@ -68,7 +68,7 @@ pub fn open(path: &Path) -> Result<Found, Stop> {
         out_of_memory: trace.fatal,
         complete: trace.partial.is_none(),
     };
-    Ok(Found { trace, summary, notes })
+    Ok(OpenedTrace { trace, summary, notes })
 }
 
 fn traces_in(folder: &Path, depth: u32) -> Vec<PathBuf> {

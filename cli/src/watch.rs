@@ -1,9 +1,9 @@
 //! `vramscope watch`.
 
-use crate::exit::{Outcome, Stop};
+use crate::exit::{CommandResult, Stop};
 use crate::installation::Installation;
-use crate::report::Guard;
-use crate::source::{self, Part};
+use crate::report::FailOn;
+use crate::source::{self, Selection};
 use crate::{layout, output};
 use clap::Args;
 use console::Term;
@@ -31,13 +31,13 @@ pub struct Watch {
     #[arg(long, value_name = "SECONDS", default_value_t = 600)]
     patience: u32,
     #[command(flatten)]
-    part: Part,
+    part: Selection,
     #[command(flatten)]
-    guard: Guard,
+    fail_on: FailOn,
 }
 
 impl Watch {
-    pub fn run(self, _: &Installation) -> Outcome {
+    pub fn run(self, _: &Installation) -> CommandResult {
         let root = self.path.clone().map_or_else(source::report_dir, Ok)?;
         let mut found = self.wait(&root)?;
         let (mut reader, mut screen) = (self.part.reader(), Screen::default());
@@ -49,7 +49,7 @@ impl Watch {
                 Ok(view) if alive.is_over(&view, &reader, self.patience.into()) => {
                     screen.clear();
                     output::print(&String::from(view.text(output::style())))?;
-                    return self.guard.check(&view.run);
+                    return self.fail_on.check(&view.run);
                 }
                 Ok(view) if !screen.show(&view)? => return Ok(()),
                 Ok(_) => misses = 0,
@@ -152,7 +152,7 @@ impl Alive {
 struct Screen {
     drawn: usize,
     last: String,
-    story: String,
+    signature: String,
     has_waited: bool,
 }
 
@@ -188,8 +188,8 @@ impl Screen {
     }
 
     fn log(&mut self, view: &View) -> Result<bool, Stop> {
-        let (status, story, mut text) = (view.status(), view.story(), String::new());
-        if story != self.story {
+        let (status, signature, mut text) = (view.status(), view.signature(), String::new());
+        if signature != self.signature {
             text += &String::from(view.answer(output::style()));
         }
         if status != self.last {
@@ -197,7 +197,7 @@ impl Screen {
             sheet.paragraph(&format!("{} {status}", jiff::Zoned::now().strftime("%T")));
             text += &String::from(sheet);
         }
-        (self.last, self.story) = (status, story);
+        (self.last, self.signature) = (status, signature);
         output::print(&text)
     }
 }

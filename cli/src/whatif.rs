@@ -1,9 +1,9 @@
 //! `vramscope whatif`.
 
-use crate::exit::{FAILED, Outcome, Stop, USAGE_ERROR};
+use crate::exit::{CommandResult, FAILED, Stop, USAGE_ERROR};
 use crate::installation::Installation;
 use crate::layout::{self, mebibytes};
-use crate::traces::{self, Found};
+use crate::traces::{self, OpenedTrace};
 use clap::Args;
 use serde_json::json;
 use std::path::PathBuf;
@@ -51,12 +51,12 @@ struct Row {
 }
 
 impl Whatif {
-    pub fn run(self, _: &Installation) -> Outcome {
+    pub fn run(self, _: &Installation) -> CommandResult {
         let parse = |text: &str| Settings::default().with(text);
         let texts = USUAL.into_iter().chain(self.others.iter().map(String::as_str));
         let asked: Result<Vec<_>, _> = texts.map(parse).collect();
         let asked = asked.map_err(|error| Stop(USAGE_ERROR, error.0))?;
-        let Found { trace, summary, mut notes } = traces::open(&self.trace)?;
+        let OpenedTrace { trace, summary, mut notes } = traces::open(&self.trace)?;
         let recorded = parse(&trace.header.settings).unwrap_or_else(|error| {
             notes.push(format!("The default stands in for the job's own settings: {error}."));
             Settings::default()

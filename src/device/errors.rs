@@ -9,7 +9,7 @@ const MAX_KEPT: usize = 8;
 /// A caught error can be followed by one jump back without the job getting any further.
 const STEPS_TO_RECOVER: u64 = 2;
 
-struct Latest {
+struct LatestError {
     site: SiteId,
     bytes_since: u64,
     /// Allocating this much shows that the job has gone on.
@@ -22,7 +22,7 @@ struct Latest {
 pub struct Errors {
     count: u64,
     kept: Vec<Failure>,
-    latest: Option<Latest>,
+    latest: Option<LatestError>,
 }
 
 impl Errors {
@@ -40,7 +40,7 @@ impl Errors {
         }
         self.kept.push(failure);
         self.count += 1;
-        self.latest = Some(Latest { site, bytes_since: 0, enough, is_over: false, map });
+        self.latest = Some(LatestError { site, bytes_since: 0, enough, is_over: false, map });
     }
 
     /// A job has recovered when it goes on stepping, or does the failed work again or in parts.

@@ -12,6 +12,7 @@ mod suspects;
 mod watch;
 
 #[cfg(not(test))]
+#[doc(hidden)]
 pub use crate::compat::device::*;
 pub use errors::Errors;
 pub use suspects::Suspect;
@@ -20,7 +21,7 @@ pub use watch::{Alerts, News, Watch};
 
 use crate::diagnose::{self, Holders, SegmentMap};
 use crate::driver::{Address, Card};
-use crate::pool::{Allocation, Checkpoint, Deed, Pool, PoolError, Refusal, Tag};
+use crate::pool::{Allocation, Checkpoint, JobEvent, Pool, PoolError, Refusal, Tag};
 use crate::track::{Caller, Signal, SiteId, Tracker};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -80,7 +81,7 @@ impl History {
         let before = self.tracker.ledger().now();
         let result = work(&mut self.tracker, pool);
         if self.tracker.ledger().now() != before {
-            pool.tell_deed(Deed::EndStep);
+            pool.notify_job_event(JobEvent::EndStep);
             self.watch.look(name, &mut self.tracker, &self.holders, pool);
             self.redraw_map(pool);
         }
@@ -281,8 +282,8 @@ impl Device {
 
     /// Differs whenever a report would.
     pub fn activity(&self) -> impl PartialEq + Send + use<> {
-        let story = self.history().map(|it| (it.tracker.clock().now(), it.errors.count()));
-        (self.pool.stats().allocation.all, self.pool.usage(), story)
+        let progress = self.history().map(|it| (it.tracker.clock().now(), it.errors.count()));
+        (self.pool.stats().allocation.all, self.pool.usage(), progress)
     }
 
     pub fn history(&self) -> Option<&History> {

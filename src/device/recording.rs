@@ -17,7 +17,7 @@ impl Device {
     fn record_caller(&mut self, size: u64, caller: &dyn Caller) {
         let is_due = self.tracking(|_, pool| {
             let fraction = pool.fraction();
-            pool.listener::<Recorder>().is_some_and(|it| it.hear_request(size, caller, fraction))
+            pool.listener::<Recorder>().is_some_and(|it| it.on_request(size, caller, fraction))
         });
         if is_due == Some(true) {
             self.record_state();
@@ -27,7 +27,7 @@ impl Device {
     /// Tells the recorder, if there is one, of a signal that the device is about to get.
     pub fn record_signal(&mut self, signal: &Signal) {
         if let Some(recorder) = self.pool.listener::<Recorder>() {
-            recorder.hear_signal(signal);
+            recorder.on_signal(signal);
         }
     }
 
@@ -44,7 +44,7 @@ impl Device {
                 limit: (fraction < 1.0).then_some((fraction * card.total as f64) as u64),
             });
             if let Some(recorder) = pool.listener::<Recorder>() {
-                recorder.hear_state(room, tracker.stacks(), holders);
+                recorder.on_state(room, tracker.stacks(), holders);
             }
         });
     }

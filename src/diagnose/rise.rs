@@ -1,6 +1,6 @@
 //! Whether a site's trend is a leak: a rise that is permanent, steady and still going on.
 
-use crate::track::{BREAK, Climb, Level, Record, Time, Trend};
+use crate::track::{BREAK, HighWaterMarks, Level, Record, Time, Trend};
 
 /// Growth is not judged on fewer steps than this, unless it has already filled the card.
 pub const MIN_STEPS: u64 = 8;
@@ -15,7 +15,7 @@ const PERMANENCE: u64 = 2;
 /// Growth is levelling off if the later half of its rises took this many times as long.
 const SLOWDOWN: u64 = 3;
 /// A job may end with up to this many steps of something else.
-const MAX_CODA: u64 = 20;
+const MAX_GRACE_STEPS: u64 = 20;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Rise {
@@ -43,14 +43,15 @@ impl Rise {
 }
 
 pub(super) fn ongoing(trend: &Trend, now: Time, min_steps: u64) -> Option<Rise> {
-    let peaks = Series::new(&trend.peaks)?;
+    let peaks = Records::new(&trend.peaks)?;
     if !peaks.is_going_on(now) {
         return None;
     }
-    let is_permanent =
-        |rise: &Rise| trend.level.bytes.saturating_sub(rise.first.bytes) > PERMANENCE * trend.swing;
+    let is_permanent = |rise: &Rise| {
+        trend.level.bytes.saturating_sub(rise.first.bytes) > PERMANENCE * trend.max_drawdown()
+    };
     peaks.rise(min_steps).filter(is_permanent).or_else(|| {
-        let troughs = Series::new(&trend.troughs).filter(|troughs| troughs.is_going_on(now))?;
+        let troughs = Records::new(&trend.troughs).filter(|troughs| troughs.is_going_on(now))?;
         // By chance, a few lows in a row rise at a site that holds a varying number of blocks.
         troughs
             .rise(min_steps)
@@ -59,16 +60,16 @@ pub(super) fn ongoing(trend: &Trend, now: Time, min_steps: u64) -> Option<Rise> 
 }
 
 /// The records since growth began.
-struct Series<'a> {
+struct Records<'a> {
     first: &'a Record,
     rest: &'a [Record],
     last: &'a Record,
     in_training: bool,
 }
 
-impl<'a> Series<'a> {
-    fn new(climb: &'a Climb) -> Option<Self> {
-        let mut records = climb.records();
+impl<'a> Records<'a> {
+    fn new(marks: &'a HighWaterMarks) -> Option<Self> {
+        let mut records = marks.records();
         while let Some(at) = break_in(records) {
             records = &records[at..];
         }
@@ -97,9 +98,9 @@ impl<'a> Series<'a> {
 
     fn is_going_on(&self, now: Time) -> bool {
         let pause = self.longest_pause();
-        let patience = if self.rises() < MANY_RISES { pause + pause / 2 } else { 2 * pause };
-        let coda = MAX_CODA.min(self.between(self.first, self.last) / 20);
-        self.read(now) - self.read(self.last.level.time) <= coda.max(patience + 1)
+        let max_pause = if self.rises() < MANY_RISES { pause + pause / 2 } else { 2 * pause };
+        let grace_steps = MAX_GRACE_STEPS.min(self.between(self.first, self.last) / 20);
+        self.read(now) - self.read(self.last.level.time) <= grace_steps.max(max_pause + 1)
     }
 
     fn is_steady(&self) -> bool {

@@ -4,7 +4,7 @@ use super::{Address, Card, Driver, DriverError, Event, PageHandle, Pager, Proces
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-type Outcome<T = ()> = Result<T, DriverError>;
+type DriverResult<T = ()> = Result<T, DriverError>;
 
 /// Counts the successful calls that make, release, map, unmap or grant access to memory. On CUDA,
 /// each of them is one call of NVIDIA's driver.
@@ -14,22 +14,22 @@ pub struct Counted<D> {
 }
 
 impl<D> Counted<D> {
-    fn count<T>(&mut self, call: impl FnOnce(&mut D) -> Outcome<T>) -> Outcome<T> {
+    fn count<T>(&mut self, call: impl FnOnce(&mut D) -> DriverResult<T>) -> DriverResult<T> {
         call(&mut self.driver).inspect(|_| _ = self.calls.fetch_add(1, Relaxed))
     }
 }
 
 #[deny(clippy::missing_trait_methods)]
 impl<D: Driver + Pager> Driver for Counted<D> {
-    fn allocate(&mut self, size: u64) -> Outcome<Address> {
+    fn allocate(&mut self, size: u64) -> DriverResult<Address> {
         self.count(|driver| driver.allocate(size))
     }
 
-    fn release(&mut self, address: Address) -> Outcome {
+    fn release(&mut self, address: Address) -> DriverResult {
         self.count(|driver| driver.release(address))
     }
 
-    fn card(&mut self) -> Outcome<Card> {
+    fn card(&mut self) -> DriverResult<Card> {
         self.driver.card()
     }
 
@@ -37,15 +37,15 @@ impl<D: Driver + Pager> Driver for Counted<D> {
         self.driver.other_processes()
     }
 
-    fn record(&mut self, stream: Stream) -> Outcome<Event> {
+    fn record(&mut self, stream: Stream) -> DriverResult<Event> {
         self.driver.record(stream)
     }
 
-    fn is_complete(&mut self, event: &Event) -> Outcome<bool> {
+    fn is_complete(&mut self, event: &Event) -> DriverResult<bool> {
         self.driver.is_complete(event)
     }
 
-    fn wait(&mut self, event: &Event) -> Outcome {
+    fn wait(&mut self, event: &Event) -> DriverResult {
         self.driver.wait(event)
     }
 
@@ -53,15 +53,15 @@ impl<D: Driver + Pager> Driver for Counted<D> {
         self.driver.recycle(event)
     }
 
-    fn is_capturing(&mut self, stream: Stream) -> Outcome<bool> {
+    fn is_capturing(&mut self, stream: Stream) -> DriverResult<bool> {
         self.driver.is_capturing(stream)
     }
 
-    fn export(&mut self, address: Address) -> Outcome<Vec<u8>> {
+    fn export(&mut self, address: Address) -> DriverResult<Vec<u8>> {
         self.driver.export(address)
     }
 
-    fn pager(&mut self) -> Outcome<&mut dyn Pager> {
+    fn pager(&mut self) -> DriverResult<&mut dyn Pager> {
         self.driver.pager()?;
         Ok(self)
     }
@@ -69,35 +69,35 @@ impl<D: Driver + Pager> Driver for Counted<D> {
 
 #[deny(clippy::missing_trait_methods)]
 impl<D: Pager> Pager for Counted<D> {
-    fn reserve(&mut self, size: u64) -> Outcome<Address> {
+    fn reserve(&mut self, size: u64) -> DriverResult<Address> {
         self.driver.reserve(size)
     }
 
-    fn unreserve(&mut self, address: Address, size: u64) -> Outcome {
+    fn unreserve(&mut self, address: Address, size: u64) -> DriverResult {
         self.driver.unreserve(address, size)
     }
 
-    fn create(&mut self, size: u64) -> Outcome<PageHandle> {
+    fn create(&mut self, size: u64) -> DriverResult<PageHandle> {
         self.count(|driver| driver.create(size))
     }
 
-    fn destroy(&mut self, page: PageHandle) -> Outcome {
+    fn destroy(&mut self, page: PageHandle) -> DriverResult {
         self.count(|driver| driver.destroy(page))
     }
 
-    fn map(&mut self, address: Address, size: u64, page: PageHandle) -> Outcome {
+    fn map(&mut self, address: Address, size: u64, page: PageHandle) -> DriverResult {
         self.count(|driver| driver.map(address, size, page))
     }
 
-    fn grant(&mut self, address: Address, size: u64) -> Outcome {
+    fn grant(&mut self, address: Address, size: u64) -> DriverResult {
         self.count(|driver| driver.grant(address, size))
     }
 
-    fn unmap(&mut self, address: Address, size: u64) -> Outcome {
+    fn unmap(&mut self, address: Address, size: u64) -> DriverResult {
         self.count(|driver| driver.unmap(address, size))
     }
 
-    fn synchronize(&mut self) -> Outcome {
+    fn synchronize(&mut self) -> DriverResult {
         self.driver.synchronize()
     }
 
@@ -105,7 +105,7 @@ impl<D: Pager> Pager for Counted<D> {
         self.driver.add_peer(peer)
     }
 
-    fn export_pages(&mut self, pages: &[(PageHandle, u64)]) -> Outcome<Vec<u8>> {
+    fn export_pages(&mut self, pages: &[(PageHandle, u64)]) -> DriverResult<Vec<u8>> {
         self.driver.export_pages(pages)
     }
 }

@@ -1,6 +1,6 @@
 //! A scope's live blocks, as the pool and the job's tracker know them.
 
-use super::verdict::{Block, Claims, Culprit};
+use super::verdict::{Claims, Leaked, ScopeBlock};
 use super::{Group, Wanted};
 use crate::device::{Device, SEARCHED_SITES};
 use crate::diagnose::Purpose;
@@ -14,7 +14,7 @@ const MAX_ADDRESSES: usize = 2000;
 
 impl Device {
     /// The scope's live blocks, but for workspaces. `None` if tracking has stopped.
-    fn blocks_of(&mut self, id: u64, claims: &Claims) -> Option<Vec<Block>> {
+    fn blocks_of(&mut self, id: u64, claims: &Claims) -> Option<Vec<ScopeBlock>> {
         let live = self.scope(id)?.live.clone();
         let (tracker, mut purposes) = (&self.history()?.tracker, FxHashMap::default());
         let views = self.pool.segments().flat_map(|segment| segment.blocks);
@@ -22,7 +22,7 @@ impl Device {
             let (&(series, size), site) = (live.get(&view.address)?, SiteId(view.tag.site));
             let purpose = *purposes.entry(site).or_insert_with(|| Purpose::of(site, tracker));
             let (address, claim) = (view.address, claims.get(&view.address).copied());
-            (purpose != Purpose::Workspace).then_some(Block {
+            (purpose != Purpose::Workspace).then_some(ScopeBlock {
                 address,
                 size,
                 series,
@@ -48,35 +48,35 @@ impl Device {
     }
 
     /// Largest first.
-    pub(super) fn culprits(&mut self, id: u64, claims: &Claims) -> Option<Vec<(Group, Culprit)>> {
+    pub(super) fn leaks(&mut self, id: u64, claims: &Claims) -> Option<Vec<(Group, Leaked)>> {
         let blocks = self.blocks_of(id, claims)?;
-        let mut culprits = Vec::from_iter(self.scope(id)?.culprits(&blocks));
-        culprits.sort_by_key(|(_, culprit)| std::cmp::Reverse(culprit.held.bytes));
-        Some(culprits)
+        let mut leaks = Vec::from_iter(self.scope(id)?.leaks(&blocks));
+        leaks.sort_by_key(|(_, leaked)| std::cmp::Reverse(leaked.held.bytes));
+        Some(leaks)
     }
 
     /// Whose holders are worth a search: with no `claims`, of whatever is growing.
     pub fn scope_suspects(&mut self, id: u64, claims: Option<&Claims>) -> Vec<Wanted> {
-        let culprits = match claims {
-            Some(claims) => self.culprits(id, claims),
+        let leaks = match claims {
+            Some(claims) => self.leaks(id, claims),
             None => self.growing(id),
         };
-        let wanted = |(group, culprit): (Group, Culprit)| {
-            let grad_mode = self.history()?.tracker.stacks().ran_in_grad_mode(culprit.job_site?);
-            let stride = culprit.addresses.len().div_ceil(MAX_ADDRESSES);
-            Some((group, culprit.addresses.into_iter().step_by(stride).collect(), grad_mode))
+        let wanted = |(group, leaked): (Group, Leaked)| {
+            let grad_mode = self.history()?.tracker.stacks().ran_in_grad_mode(leaked.job_site?);
+            let stride = leaked.addresses.len().div_ceil(MAX_ADDRESSES);
+            Some((group, leaked.addresses.into_iter().step_by(stride).collect(), grad_mode))
         };
-        culprits.into_iter().flatten().filter_map(wanted).take(SEARCHED_SITES).collect()
+        leaks.into_iter().flatten().filter_map(wanted).take(SEARCHED_SITES).collect()
     }
 
-    fn growing(&mut self, id: u64) -> Option<Vec<(Group, Culprit)>> {
+    fn growing(&mut self, id: u64) -> Option<Vec<(Group, Leaked)>> {
         let blocks = self.blocks_of(id, &Claims::default())?;
-        let (scope, mut groups) = (self.scope(id)?, BTreeMap::<Group, Culprit>::new());
+        let (scope, mut groups) = (self.scope(id)?, BTreeMap::<Group, Leaked>::new());
         for block in blocks.iter().filter(|block| scope.series[block.series].1.is_growing()) {
             groups.entry(scope.group(block.series, block.site)).or_default().take(block);
         }
         let mut groups = Vec::from_iter(groups);
-        groups.sort_by_key(|(_, culprit)| std::cmp::Reverse(culprit.held.bytes));
+        groups.sort_by_key(|(_, leaked)| std::cmp::Reverse(leaked.held.bytes));
         Some(groups)
     }
 }

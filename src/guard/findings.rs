@@ -1,6 +1,6 @@
 //! A scope's verdict in the words of a report.
 
-use super::verdict::{Claims, Culprit};
+use super::verdict::{Claims, Leaked};
 use super::{Group, Scopes};
 use crate::device::Device;
 use crate::diagnose::{Finding, Holder, HolderKind, Kind, Line, Purpose, Share, Stack, Verdict};
@@ -15,39 +15,38 @@ impl Device {
     /// One finding for each holder. `None` if tracking has stopped, so that nothing can be said.
     pub fn scope_findings(&mut self, id: u64, claims: &Claims) -> Option<Vec<DeviceFinding>> {
         let mut by_holder: Vec<(Option<Holder>, Vec<_>)> = Vec::new();
-        for (group, culprit) in self.culprits(id, claims)? {
+        for (group, leaked) in self.leaks(id, claims)? {
             let holder = self.scope(id)?.holders.get(&group).cloned();
             let is_known = holder.as_ref().is_some_and(|it| it.kind != HolderKind::Unknown);
             let joins = |other: &Option<Holder>| *other == holder && (is_known || holder.is_none());
             match by_holder.iter_mut().find(|(other, _)| joins(other)) {
-                Some((_, culprits)) => culprits.push((group, culprit)),
-                None => by_holder.push((holder, vec![(group, culprit)])),
+                Some((_, leaks)) => leaks.push((group, leaked)),
+                None => by_holder.push((holder, vec![(group, leaked)])),
             }
         }
-        let finding = |(holder, culprits): (_, Vec<_>)| {
+        let finding = |(holder, leaks): (_, Vec<_>)| {
             Some(DeviceFinding {
                 device: self.name.to_string(),
-                finding: self.word(holder, &culprits)?,
+                finding: self.finding(holder, &leaks)?,
             })
         };
         by_holder.into_iter().map(finding).collect()
     }
 
-    fn word(&mut self, holder: Option<Holder>, culprits: &[(Group, Culprit)]) -> Option<Finding> {
-        let shares =
-            culprits.iter().take(MAX_SITES).map(|(group, culprit)| self.share(*group, culprit));
+    fn finding(&mut self, holder: Option<Holder>, leaks: &[(Group, Leaked)]) -> Option<Finding> {
+        let shares = leaks.iter().take(MAX_SITES).map(|(group, leaked)| self.share(*group, leaked));
         let sites: Vec<_> = shares.collect::<Option<_>>()?;
-        let culprits = culprits.iter().map(|(_, culprit)| culprit);
-        let bytes = culprits.clone().map(|culprit| culprit.held.bytes).sum();
-        let blocks = culprits.clone().map(|culprit| culprit.held.blocks).sum();
-        let each: f64 = culprits.clone().map(|culprit| culprit.bytes_per_rise).sum();
+        let leaks = leaks.iter().map(|(_, leaked)| leaked);
+        let bytes = leaks.clone().map(|leaked| leaked.held.bytes).sum();
+        let blocks = leaks.clone().map(|leaked| leaked.held.blocks).sum();
+        let each: f64 = leaks.clone().map(|leaked| leaked.bytes_per_rise).sum();
         let held = format!("{} in {}", size(bytes), count(blocks, "block"));
-        let summary = match culprits.clone().any(|culprit| culprit.job_site.is_some()) {
+        let summary = match leaks.clone().any(|leaked| leaked.job_site.is_some()) {
             _ if each == 0.0 => format!("{held} left behind."),
             true => format!("+{} at each turn of a loop, {held} in all.", rate(each)),
             false => format!("+{} at each turn of a loop, {held} before it ended.", rate(each)),
         };
-        let (site, tracker) = (culprits.clone().next()?.job_site, &self.history()?.tracker);
+        let (site, tracker) = (leaks.clone().next()?.job_site, &self.history()?.tracker);
         Some(Finding {
             kind: Kind::Problem(Verdict::Leak),
             summary,
@@ -66,9 +65,9 @@ impl Device {
     }
 
     /// Blocks that are gone have left no tag, so their stack is the scope's own.
-    fn share(&mut self, (_, own): Group, culprit: &Culprit) -> Option<Share> {
-        if let Some(site) = culprit.job_site {
-            return Some(Share::new(site, culprit.held, &self.history()?.tracker));
+    fn share(&mut self, (_, own): Group, leaked: &Leaked) -> Option<Share> {
+        if let Some(site) = leaked.job_site {
+            return Some(Share::new(site, leaked.held, &self.history()?.tracker));
         }
         let frames = self.pool.listener::<Scopes>()?.stacks.lines(SiteId(own));
         let lines = frames.map(|(function, line)| {
@@ -78,7 +77,7 @@ impl Device {
         let mut lines: Vec<_> = lines.collect();
         let outermost = lines.iter().rposition(|line| !line.library);
         lines.truncate(outermost.map_or(usize::MAX, |at| at + 1));
-        let (bytes, blocks) = (culprit.held.bytes, culprit.held.blocks);
+        let (bytes, blocks) = (leaked.held.bytes, leaked.held.blocks);
         Some(Share { bytes, blocks, stack: Stack(lines), site: SiteId::UNKNOWN })
     }
 }
@@ -91,6 +90,6 @@ pub fn report(process: Process, mut findings: Vec<DeviceFinding>) -> Option<Repo
     report.summary =
         format!("{} on {}. {}", Verdict::Leak.title(), top.device, top.finding.summary);
     (report.verdict, report.findings) = (Verdict::Leak, findings);
-    Sources::default().illustrate(&mut report);
+    Sources::default().add_excerpts(&mut report);
     Some(report)
 }

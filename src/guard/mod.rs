@@ -19,10 +19,10 @@ use crate::driver::Address;
 use crate::pool::{Action, Change, Listener};
 use crate::track::{Caller, SiteId, Stacks, Work};
 use rustc_hash::FxHashMap;
-use series::{PILE, Progress, Series};
+use series::{Counts, PILE, Series};
 
 /// Beyond this many spots, the layers of a model are no longer told apart.
-const MAX_SPOTS: usize = 1 << 16;
+const MAX_KEYS: usize = 1 << 16;
 /// Holders are looked for when a spot begins to grow, so many times, and whenever the growth has
 /// doubled: the tensors may be gone by the end.
 const MAX_FIRST_SEARCHES: u64 = 8;
@@ -30,13 +30,13 @@ const MAX_PILES: usize = 64;
 
 /// One call in the code, in one layer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Spot {
+pub struct SiteKey {
     pub site: SiteId,
     exact: u64,
     layer: u64,
 }
 
-impl Spot {
+impl SiteKey {
     pub fn of(caller: &impl Caller, stacks: &mut Stacks) -> Self {
         let layer = caller.models().innermost;
         stacks.with_call(caller, |call| Self { site: call.site, exact: call.exact, layer })
@@ -45,9 +45,9 @@ impl Spot {
 
 /// What a scope asks of the process, on the allocating thread and with the device locked.
 #[derive(Clone, Copy)]
-pub struct Witness {
+pub struct GuardHooks {
     /// The default spot stands for code whose frames cannot be read, and `None` ignores the block.
-    pub locate: fn(&mut Stacks) -> Option<Spot>,
+    pub locate: fn(&mut Stacks) -> Option<SiteKey>,
     /// Whether a collector of garbage is at work.
     pub is_collecting: fn() -> bool,
     pub ask_for_holders: fn(),
@@ -61,13 +61,13 @@ pub type Wanted = (Group, Vec<Address>, bool);
 
 #[derive(Default)]
 struct Scope {
-    spots: FxHashMap<Spot, usize>,
+    keys: FxHashMap<SiteKey, usize>,
     series: Vec<(SiteId, Series)>,
     /// The series and the requested size of each live block that was born in the scope.
     live: FxHashMap<Address, (usize, u64)>,
     /// How many older blocks of each size were let go, which new ones may have replaced.
     released: FxHashMap<u64, u64>,
-    progress: Progress,
+    counts: Counts,
     /// The series that allocated last, and those whose blocks a large one may have gathered.
     latest: Option<usize>,
     piles: Vec<usize>,
@@ -78,21 +78,20 @@ struct Scope {
 
 impl Scope {
     /// Returns whether it is time to look for holders.
-    fn allocated(&mut self, mut spot: Spot, change: Change, stacks: &Stacks) -> bool {
-        if self.spots.len() >= MAX_SPOTS && !self.spots.contains_key(&spot) {
-            spot.layer = 0;
+    fn allocated(&mut self, mut key: SiteKey, change: Change, stacks: &Stacks) -> bool {
+        if self.keys.len() >= MAX_KEYS && !self.keys.contains_key(&key) {
+            key.layer = 0;
         }
-        let at = *self.spots.entry(spot).or_insert_with(|| {
-            let is_own = stacks.lines(spot.site).next().is_some_and(|(it, _)| !it.library);
-            let work =
-                if spot.site == SiteId::UNKNOWN { None } else { Some(stacks.work(spot.site)) };
-            self.series.push((spot.site, Series::new(work, is_own)));
+        let at = *self.keys.entry(key).or_insert_with(|| {
+            let is_own = stacks.lines(key.site).next().is_some_and(|(it, _)| !it.library);
+            let work = if key.site == SiteId::UNKNOWN { None } else { Some(stacks.work(key.site)) };
+            self.series.push((key.site, Series::new(work, is_own)));
             self.series.len() - 1
         });
         self.piles.retain(|&pile| pile == at || self.series[pile].1.outlasts(change.size));
         let series = &mut self.series[at].1;
-        series.allocated(change.size, self.latest.replace(at) != Some(at), self.progress);
-        self.progress.count(series.work.unwrap_or(Work::Plain));
+        series.allocated(change.size, self.latest.replace(at) != Some(at), self.counts);
+        self.counts.count(series.work.unwrap_or(Work::Plain));
         if series.rises >= PILE && self.piles.len() < MAX_PILES && !self.piles.contains(&at) {
             self.piles.push(at);
         }
@@ -101,7 +100,7 @@ impl Scope {
         let is_new = pace > 0 && !std::mem::replace(&mut series.is_noticed, true);
         let is_unexplained = is_new
             && self.searches < MAX_FIRST_SEARCHES
-            && !self.holders.contains_key(&(true, spot.site.0));
+            && !self.holders.contains_key(&(true, key.site.0));
         let is_due = is_unexplained || pace > 0 && pace >= 2 * self.searched_at;
         if is_due {
             (self.searches, self.searched_at) = (self.searches + 1, self.searched_at.max(pace));
@@ -119,7 +118,7 @@ impl Scope {
 }
 
 struct Scopes {
-    witness: Witness,
+    hooks: GuardHooks,
     stacks: Stacks,
     open: Vec<(u64, Scope)>,
 }
@@ -132,13 +131,13 @@ impl Listener for Scopes {
         let scopes = self.open.iter_mut().map(|(_, scope)| scope);
         match change.action {
             Action::Allocate => {
-                let Some(spot) = (self.witness.locate)(&mut self.stacks) else { return };
+                let Some(key) = (self.hooks.locate)(&mut self.stacks) else { return };
                 let mut is_due = false;
-                scopes.for_each(|scope| is_due |= scope.allocated(spot, change, &self.stacks));
-                is_due.then(self.witness.ask_for_holders);
+                scopes.for_each(|scope| is_due |= scope.allocated(key, change, &self.stacks));
+                is_due.then(self.hooks.ask_for_holders);
             }
             Action::FreeRequested => {
-                let by_collector = (self.witness.is_collecting)();
+                let by_collector = (self.hooks.is_collecting)();
                 scopes.for_each(|scope| scope.freed(change, by_collector));
             }
             _ => {}
@@ -148,12 +147,12 @@ impl Listener for Scopes {
 
 impl Device {
     /// Scopes may overlap in any way. The caller numbers them.
-    pub fn open_scope(&mut self, id: u64, witness: Witness) {
+    pub fn open_scope(&mut self, id: u64, hooks: GuardHooks) {
         let opened = (id, Scope::default());
         match self.pool.listener::<Scopes>() {
             Some(scopes) => scopes.open.push(opened),
             None => {
-                let scopes = Scopes { witness, stacks: Stacks::default(), open: vec![opened] };
+                let scopes = Scopes { hooks, stacks: Stacks::default(), open: vec![opened] };
                 self.pool.add_listener(Box::new(scopes));
             }
         }
@@ -161,7 +160,7 @@ impl Device {
 
     /// Returns how many allocations it saw.
     pub fn close_scope(&mut self, id: u64) -> u64 {
-        let seen = self.scope(id).map_or(0, |scope| scope.progress.all);
+        let seen = self.scope(id).map_or(0, |scope| scope.counts.all);
         if let Some(scopes) = self.pool.listener::<Scopes>() {
             scopes.open.retain(|(open, _)| *open != id);
             if scopes.open.is_empty() {

@@ -10,20 +10,20 @@ use crate::track::{Amount, Work};
 /// Two rises are a variable and the one that keeps its previous value.
 pub const PILE: u64 = 3;
 /// One operation may ask for several blocks in a row. More than this are a loop with one spot.
-const LONGEST_OPERATION: u64 = 8;
+const MAX_OPERATION: u64 = 8;
 /// One block that is replaced by a larger one: this often by equal amounts, or twice as often.
-const EVEN_SWELLS: u64 = 4;
-const LEAST_SWELLING: u64 = 512;
+const EVEN_SIZE_GROWTHS: u64 = 4;
+const MIN_SIZE_GROWTH: u64 = 512;
 
 /// Counts of allocations, which tell what went on between two moments.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Progress {
+pub struct Counts {
     pub all: u64,
     pub in_models: u64,
     pub in_backward: u64,
 }
 
-impl Progress {
+impl Counts {
     pub fn count(&mut self, work: Work) {
         self.all += 1;
         self.in_models += u64::from(work == Work::Model);
@@ -48,7 +48,7 @@ pub struct Series {
     pub live: Amount,
     pub high: Amount,
     /// The most blocks that it has given back from a high.
-    swing: u64,
+    max_drawdown: u64,
     pub collected: u64,
 
     pub turns: u64,
@@ -60,9 +60,9 @@ pub struct Series {
     rose_in: u64,
     pause: u64,
     /// At its first allocation, its latest turn and its latest allocation.
-    pub first: Progress,
-    turn: Progress,
-    pub last: Progress,
+    pub first: Counts,
+    turn: Counts,
+    pub last: Counts,
     /// Since its latest allocation, another was as large as all that it held.
     pub is_gathered: bool,
     /// Whether its growth has been considered for a search.
@@ -70,9 +70,9 @@ pub struct Series {
 
     /// Its latest size; how often in a row that has grown, from what, and how often by `increase`.
     pub size: u64,
-    pub swells: u64,
-    swelled_from: u64,
-    even_swells: u64,
+    pub size_growths: u64,
+    grown_from: u64,
+    even_growths: u64,
     pub increase: u64,
 }
 
@@ -81,13 +81,12 @@ impl Series {
         Self { work, is_own, ..Self::default() }
     }
 
-    pub fn allocated(&mut self, size: u64, after_another: bool, now: Progress) {
+    pub fn allocated(&mut self, size: u64, after_another: bool, now: Counts) {
         self.run = if after_another { 1 } else { self.run + 1 };
         let may_loop = self.is_own || self.work == Some(Work::Model);
         if self.turns == 0 {
             (self.first, self.turn, self.turns) = (now, now, 1);
-        } else if self.work.is_some() && (after_another || may_loop && self.run > LONGEST_OPERATION)
-        {
+        } else if self.work.is_some() && (after_another || may_loop && self.run > MAX_OPERATION) {
             self.sample(now);
             (self.turn, self.turns) = (now, self.turns + 1);
         }
@@ -107,29 +106,30 @@ impl Series {
         self.live.blocks > 1 && !self.is_gathered
     }
 
-    fn sample(&mut self, now: Progress) {
+    fn sample(&mut self, now: Counts) {
         if self.live.blocks > self.high.blocks {
             self.rises += 1;
             self.trained_rises += u64::from(now.since(self.turn).in_backward > 0);
             self.pause = self.pause.max(self.turns - self.rose_in);
             (self.high, self.rose_in) = (self.live, self.turns);
         }
-        self.swing = self.swing.max(self.high.blocks - self.live.blocks);
+        self.max_drawdown = self.max_drawdown.max(self.high.blocks - self.live.blocks);
     }
 
     fn follow_size(&mut self, size: u64) {
         if size > self.size && self.live.blocks > 0 {
             let increase = size - self.size;
-            self.even_swells = if increase == self.increase { self.even_swells + 1 } else { 1 };
-            (self.swells, self.increase) = (self.swells + 1, increase);
+            self.even_growths = if increase == self.increase { self.even_growths + 1 } else { 1 };
+            (self.size_growths, self.increase) = (self.size_growths + 1, increase);
         } else {
-            (self.swells, self.even_swells, self.increase, self.swelled_from) = (0, 0, 0, size);
+            (self.size_growths, self.even_growths, self.increase, self.grown_from) =
+                (0, 0, 0, size);
         }
         self.size = size;
     }
 
     /// Takes the last sample. If the blocks have gone, the last turn was never seen to end.
-    pub fn ended(mut self, now: Progress) -> Self {
+    pub fn ended(mut self, now: Counts) -> Self {
         if self.is_gone() {
             self.turns -= 1;
         } else {
@@ -147,7 +147,7 @@ impl Series {
         let is_forward = matches!(self.work, Some(Work::Plain | Work::Model));
         match () {
             () if self.trained_rises >= PILE || is_forward && self.rises >= MIN_STEPS => self.rises,
-            () if self.is_swelling() && self.span().in_backward > 0 => self.swells,
+            () if self.is_growing_in_size() && self.span().in_backward > 0 => self.size_growths,
             () => 0,
         }
     }
@@ -159,17 +159,17 @@ impl Series {
 
     /// Whether it has gone on turning with no rise, or has been emptied on the way.
     pub fn has_levelled_off(&self) -> bool {
-        let patience = (2 * self.pause).saturating_sub(1).max(self.rises / 4).max(1);
-        self.turns - self.rose_in >= patience || self.high.blocks <= 2 * self.swing
+        let max_pause = (2 * self.pause).saturating_sub(1).max(self.rises / 4).max(1);
+        self.turns - self.rose_in >= max_pause || self.high.blocks <= 2 * self.max_drawdown
     }
 
-    pub fn is_swelling(&self) -> bool {
-        (self.even_swells >= EVEN_SWELLS || self.swells >= 2 * EVEN_SWELLS)
-            && self.size - self.swelled_from >= LEAST_SWELLING
+    pub fn is_growing_in_size(&self) -> bool {
+        (self.even_growths >= EVEN_SIZE_GROWTHS || self.size_growths >= 2 * EVEN_SIZE_GROWTHS)
+            && self.size - self.grown_from >= MIN_SIZE_GROWTH
     }
 
     /// What went on from its first allocation to its last.
-    pub fn span(&self) -> Progress {
+    pub fn span(&self) -> Counts {
         self.last.since(self.first)
     }
 }

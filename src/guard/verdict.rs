@@ -1,6 +1,6 @@
 //! Which of a scope's blocks have leaked. docs/python.md states these rules for users.
 
-use super::series::{PILE, Progress, Series};
+use super::series::{Counts, PILE, Series};
 use super::{Group, Scope};
 use crate::diagnose::{HolderKind, MIN_STEPS, Purpose};
 use crate::driver::Address;
@@ -25,7 +25,7 @@ pub enum Claim {
 pub type Claims = FxHashMap<Address, Claim>;
 
 #[derive(Clone, Copy)]
-pub(super) struct Block {
+pub(super) struct ScopeBlock {
     pub address: Address,
     pub size: u64,
     pub series: usize,
@@ -37,7 +37,7 @@ pub(super) struct Block {
 
 /// What one group has leaked.
 #[derive(Default)]
-pub(super) struct Culprit {
+pub(super) struct Leaked {
     pub held: Amount,
     pub addresses: Vec<Address>,
     pub job_site: Option<SiteId>,
@@ -46,8 +46,8 @@ pub(super) struct Culprit {
     pub bytes_per_rise: f64,
 }
 
-impl Culprit {
-    pub fn take(&mut self, block: &Block) {
+impl Leaked {
+    pub fn take(&mut self, block: &ScopeBlock) {
         self.held += Amount { bytes: block.size, blocks: 1 };
         self.addresses.push(block.address);
         self.job_site = Some(block.site);
@@ -55,7 +55,7 @@ impl Culprit {
 }
 
 /// Whether the blocks were collected for work that followed, as a data set or a model is.
-fn was_preparing(series: &Series, now: Progress) -> bool {
+fn was_preparing(series: &Series, now: Counts) -> bool {
     let (during, after) = (series.span(), now.since(series.last));
     let is_plain = during.in_models + during.in_backward == 0;
     let is_used = after.in_models + after.in_backward > 0 || after.all > 2 * (during.all + 1);
@@ -63,7 +63,7 @@ fn was_preparing(series: &Series, now: Progress) -> bool {
 }
 
 /// Growth that is a leak even in a variable of the scope's own, and even if it is gone by now.
-fn keeps_growing(series: &Series, now: Progress, is_graph: bool) -> bool {
+fn keeps_growing(series: &Series, now: Counts, is_graph: bool) -> bool {
     let (during, after) = (series.span(), now.since(series.last));
     if series.has_levelled_off() {
         return false;
@@ -81,9 +81,9 @@ fn keeps_growing(series: &Series, now: Progress, is_graph: bool) -> bool {
         && !(is_one_call || is_spent || was_preparing(series, now))
 }
 
-fn keeps_swelling(series: &Series) -> bool {
+fn keeps_growing_in_size(series: &Series) -> bool {
     let is_kept = series.live.blocks > 0 && series.work == Some(Work::Plain);
-    series.is_swelling() && (is_kept || series.span().in_backward > 0)
+    series.is_growing_in_size() && (is_kept || series.span().in_backward > 0)
 }
 
 impl Scope {
@@ -94,12 +94,12 @@ impl Scope {
         }
     }
 
-    pub(super) fn culprits(&self, blocks: &[Block]) -> BTreeMap<Group, Culprit> {
+    pub(super) fn leaks(&self, blocks: &[ScopeBlock]) -> BTreeMap<Group, Leaked> {
         let mut by_series = vec![Vec::new(); self.series.len()];
         blocks.iter().for_each(|block| by_series[block.series].push(block));
-        let (mut culprits, mut rest) = (BTreeMap::<Group, Culprit>::new(), Vec::new());
+        let (mut leaks, mut rest) = (BTreeMap::<Group, Leaked>::new(), Vec::new());
         for (at, blocks) in by_series.into_iter().enumerate() {
-            let series = self.series[at].1.ended(self.progress);
+            let series = self.series[at].1.ended(self.counts);
             let group = self.group(at, SiteId::UNKNOWN);
             let (rises, lost, each) = match self.growth(&series, group, &blocks) {
                 Some(growth) => growth,
@@ -109,18 +109,18 @@ impl Scope {
                     continue;
                 }
             };
-            let culprit = culprits.entry(group).or_default();
-            (culprit.rises, culprit.bytes_per_rise) =
-                (culprit.rises.max(rises), culprit.bytes_per_rise + each);
+            let leaked = leaks.entry(group).or_default();
+            (leaked.rises, leaked.bytes_per_rise) =
+                (leaked.rises.max(rises), leaked.bytes_per_rise + each);
             match lost {
-                Some(amount) => culprit.held += amount,
-                None => blocks.into_iter().for_each(|block| culprit.take(block)),
+                Some(amount) => leaked.held += amount,
+                None => blocks.into_iter().for_each(|block| leaked.take(block)),
             }
         }
         for block in self.leftovers(rest) {
-            culprits.entry(self.group(block.series, block.site)).or_default().take(block);
+            leaks.entry(self.group(block.series, block.site)).or_default().take(block);
         }
-        culprits
+        leaks
     }
 
     /// How often it rose, what it held if that is gone, and the bytes of one rise.
@@ -128,7 +128,7 @@ impl Scope {
         &self,
         series: &Series,
         group: Group,
-        blocks: &[&Block],
+        blocks: &[&ScopeBlock],
     ) -> Option<(u64, Option<Amount>, f64)> {
         let holder = self.holders.get(&group).map(|holder| holder.kind);
         let is_garbage = match holder {
@@ -142,14 +142,14 @@ impl Scope {
         let is_accounted = !is_gone
             && series.trained_rises < PILE
             && blocks.len() <= count(Claim::State) + count(Claim::Named);
-        if group.0 && keeps_swelling(series) {
+        if group.0 && keeps_growing_in_size(series) {
             let lost = Amount { bytes: series.size, blocks: 1 };
-            Some((series.swells, blocks.is_empty().then_some(lost), series.increase as f64))
+            Some((series.size_growths, blocks.is_empty().then_some(lost), series.increase as f64))
         } else if is_accounted || is_gone && is_garbage {
             None
         } else {
             let each = series.high.bytes as f64 / series.rises.max(1) as f64;
-            keeps_growing(series, self.progress, is_graph).then_some((
+            keeps_growing(series, self.counts, is_graph).then_some((
                 series.rises,
                 is_gone.then_some(series.high),
                 each,
@@ -158,16 +158,17 @@ impl Scope {
     }
 
     /// Of blocks that did not grow: those in hidden holders, and piles that one line made at once.
-    fn leftovers<'a>(&self, mut rest: Vec<(&'a Block, bool)>) -> Vec<&'a Block> {
-        let is_state =
-            |block: &Block| matches!(block.purpose, Purpose::Parameters | Purpose::OptimizerState);
-        let is_loose = |block: &Block, is_bounded: bool| !is_bounded && !is_state(block);
-        let is_piled = |block: &Block| {
+    fn leftovers<'a>(&self, mut rest: Vec<(&'a ScopeBlock, bool)>) -> Vec<&'a ScopeBlock> {
+        let is_state = |block: &ScopeBlock| {
+            matches!(block.purpose, Purpose::Parameters | Purpose::OptimizerState)
+        };
+        let is_loose = |block: &ScopeBlock, is_bounded: bool| !is_bounded && !is_state(block);
+        let is_piled = |block: &ScopeBlock| {
             let series = &self.series[block.series].1;
             let is_kept = block.claim == Some(Claim::Listed)
                 || block.claim == Some(Claim::Inside) && series.is_own;
             let is_call = series.is_own || series.work == Some(Work::Model);
-            is_kept && is_call && !was_preparing(series, self.progress)
+            is_kept && is_call && !was_preparing(series, self.counts)
         };
         let mut piles = FxHashMap::<usize, u64>::default();
         for (block, _) in rest.iter().filter(|(block, _)| is_piled(block)) {

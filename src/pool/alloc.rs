@@ -95,7 +95,7 @@ impl Pool {
         let id = self.live.remove(&address).ok_or(PoolError::UnknownAddress(address))?;
         let Block { size, requested, tag, .. } = self.blocks[id];
         self.count_live(self.key_of(id).small, size, -1);
-        self.tell_of_block(Action::FreeRequested, id);
+        self.notify_block(Action::FreeRequested, id);
         if self.waiting.is_shared(id) {
             self.hold_for_streams(id);
         } else {
@@ -157,7 +157,7 @@ impl Pool {
     #[inline(always)]
     pub(super) fn take_best_fit(&mut self, bin: u32, size: u64) -> Option<BlockId> {
         if self.bins[bin as usize].key.paged
-            && let Some(id) = self.take_from_common(bin, size)
+            && let Some(id) = self.take_from_shared_bin(bin, size)
         {
             return Some(id);
         }

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 
 /// A block that is pending until [`Pool::end_wait`].
-pub(crate) struct Held(BlockId);
+pub(crate) struct PendingBlock(BlockId);
 
 impl Pool {
     /// Returns the previous cap.
@@ -16,16 +16,19 @@ impl Pool {
     }
 
     /// Frees a block and leaves it pending.
-    pub(crate) fn begin_wait(&mut self, address: Address) -> Result<(Allocation, Held), PoolError> {
+    pub(crate) fn begin_wait(
+        &mut self,
+        address: Address,
+    ) -> Result<(Allocation, PendingBlock), PoolError> {
         let id = self.live.remove(&address).ok_or(PoolError::UnknownAddress(address))?;
         let Block { size, requested, tag, .. } = self.blocks[id];
         self.count_live(self.key_of(id).small, size, -1);
-        self.tell_of_block(Action::FreeRequested, id);
+        self.notify_block(Action::FreeRequested, id);
         self.blocks[id].state = State::Pending;
-        Ok((Allocation::new(address, size, requested, tag), Held(id)))
+        Ok((Allocation::new(address, size, requested, tag), PendingBlock(id)))
     }
 
-    pub(crate) fn end_wait(&mut self, Held(id): Held) {
+    pub(crate) fn end_wait(&mut self, PendingBlock(id): PendingBlock) {
         self.make_free(id);
     }
 
@@ -105,12 +108,12 @@ pub(crate) struct Owner {
 /// Puts segments and blocks at given addresses of a pool that nothing else allocates from. Where a
 /// file contradicts itself, a method changes nothing and says so.
 #[derive(Default)]
-pub(crate) struct Layout {
+pub(crate) struct ImportedLayout {
     /// The live and pending blocks. At most one free block lies between two of them.
     taken: BTreeMap<Address, BlockId>,
 }
 
-impl Layout {
+impl ImportedLayout {
     fn block_at(&self, pool: &Pool, address: Address) -> Option<BlockId> {
         let (&start, &first) = pool.segments.range(..=address).next_back()?;
         let near = self.taken.range(start..=address).next_back().map_or(first, |(_, &id)| id);

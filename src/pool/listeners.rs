@@ -39,7 +39,7 @@ pub struct Change {
 
 /// What the job did that PyTorch's history leaves out, and a replay needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Deed {
+pub enum JobEvent {
     /// Another stream uses the live block at this address.
     RecordStream(Address, Stream),
     /// The job asked for the cache to be released.
@@ -51,7 +51,7 @@ pub enum Deed {
 
 pub trait Listener: Any + Send {
     fn hear(&mut self, change: Change);
-    fn hear_deed(&mut self, _deed: Deed) {}
+    fn hear_deed(&mut self, _deed: JobEvent) {}
 }
 
 impl Pool {
@@ -64,14 +64,14 @@ impl Pool {
         self.listeners.push(listener);
     }
 
-    pub(crate) fn tell_deed(&mut self, deed: Deed) {
-        self.tell_each(|listener| listener.hear_deed(deed));
+    pub(crate) fn notify_job_event(&mut self, event: JobEvent) {
+        self.notify_each(|listener| listener.hear_deed(event));
     }
 
     /// The pool may be in the middle of a change, so a listener that panics is dropped.
-    fn tell_each(&mut self, tell: impl Fn(&mut dyn Listener)) {
+    fn notify_each(&mut self, notify: impl Fn(&mut dyn Listener)) {
         self.listeners.retain_mut(|listener| {
-            catch_unwind(AssertUnwindSafe(|| tell(&mut **listener))).is_ok()
+            catch_unwind(AssertUnwindSafe(|| notify(&mut **listener))).is_ok()
         });
     }
 
@@ -83,16 +83,16 @@ impl Pool {
     }
 
     #[inline]
-    pub(super) fn tell_of_block(&mut self, action: Action, id: BlockId) {
+    pub(super) fn notify_block(&mut self, action: Action, id: BlockId) {
         if !self.listeners.is_empty() {
             let block = &self.blocks[id];
-            self.tell(action, block.address, block.requested, block.bin);
+            self.notify(action, block.address, block.requested, block.bin);
         }
     }
 
     #[inline(never)]
-    pub(super) fn tell(&mut self, action: Action, address: Address, size: u64, bin: u32) {
+    pub(super) fn notify(&mut self, action: Action, address: Address, size: u64, bin: u32) {
         let BinKey { stream, pool, .. } = self.bins[bin as usize].key;
-        self.tell_each(|listener| listener.hear(Change { action, address, size, stream, pool }));
+        self.notify_each(|listener| listener.hear(Change { action, address, size, stream, pool }));
     }
 }

@@ -29,12 +29,15 @@ mod streams;
 mod usage;
 mod validate;
 
+#[cfg(not(test))]
+#[doc(hidden)]
+pub use crate::compat::pool::*;
 pub use block::{State, Tag};
 pub use checkpoint::Checkpoint;
-pub use listeners::{Action, Change, Deed, Listener};
+pub use listeners::{Action, Change, JobEvent, Listener};
 pub use pages::LARGEST_PAGE;
 pub use policy::{Policy, ROUNDING_INTERVALS, TieBreak};
-pub use private::{PoolId, StreamFilter, Supplier};
+pub use private::{PoolId, StreamFilter, Upstream};
 pub use sharing::Shared;
 pub use stats::{BySize, Stat, Stats};
 pub use usage::{BlockView, SegmentView, Usage};

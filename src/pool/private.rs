@@ -4,7 +4,7 @@
 //! capture. So a capture allocates from a pool of its own, whose segments serve nobody else and
 //! are kept until the last graph that shares the pool is gone.
 
-use super::{BySize, Deed, Pool, PoolError};
+use super::{BySize, JobEvent, Pool, PoolError};
 use crate::driver::{Address, DriverError};
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -17,7 +17,7 @@ pub struct PoolId(pub u64, pub u64);
 pub type StreamFilter = Box<dyn Fn(u64) -> Result<bool, String> + Send>;
 
 /// A private pool's own source of segments.
-pub trait Supplier: Send {
+pub trait Upstream: Send {
     fn allocate(&mut self, size: u64) -> Result<Address, DriverError>;
     fn release(&mut self, address: Address) -> Result<(), DriverError>;
 }
@@ -32,7 +32,7 @@ pub(super) struct PrivatePools {
     marked: u32,
     /// Whether every capture is announced, so that a route alone is none.
     marks_are_complete: bool,
-    pub(super) suppliers: BTreeMap<PoolId, Box<dyn Supplier>>,
+    pub(super) suppliers: BTreeMap<PoolId, Box<dyn Upstream>>,
     /// Pools whose free blocks may serve the shared cache when the card is full.
     pub(super) lenders: BTreeSet<PoolId>,
     pub(super) borrows_last: bool,
@@ -119,9 +119,9 @@ impl Pool {
     }
 
     /// As [`Self::retain_pool`]. If that creates the pool, its segments come from `supplier`.
-    pub fn retain_supplied_pool(&mut self, pool: PoolId, supplier: Box<dyn Supplier>) {
+    pub fn retain_upstream_pool(&mut self, pool: PoolId, upstream: Box<dyn Upstream>) {
         if !self.private.exists(pool) {
-            self.private.suppliers.insert(pool, supplier);
+            self.private.suppliers.insert(pool, upstream);
         }
         self.retain_pool(pool);
     }
@@ -148,7 +148,7 @@ impl Pool {
         *users -= 1;
         if *users == 0 {
             self.private.routes.retain(|(id, _)| *id != pool);
-            self.tell_deed(Deed::DropPool(pool));
+            self.notify_job_event(JobEvent::DropPool(pool));
         }
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! Choosing which idle segments go back to the driver.
 
 use super::block::BlockId;
-use super::{BinKey, Deed, Pool, PoolId};
+use super::{BinKey, JobEvent, Pool, PoolId};
 use crate::driver::DriverError;
 
 impl Pool {
@@ -9,7 +9,7 @@ impl Pool {
     /// abandoned pool `only`. It waits for pending blocks first. During a capture it does nothing.
     pub fn empty_cache(&mut self, only: Option<PoolId>) -> Result<(), DriverError> {
         if only.is_none() {
-            self.tell_deed(Deed::EmptyCache);
+            self.notify_job_event(JobEvent::EmptyCache);
         }
         self.release_cache(only)
     }

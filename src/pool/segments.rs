@@ -25,7 +25,7 @@ impl Pool {
             self.stats.num_oom_rejections += 1;
         } else if is_sane {
             self.stats.num_ooms += 1;
-            self.tell(Action::OutOfMemory, card.free, size, bin);
+            self.notify(Action::OutOfMemory, card.free, size, bin);
         }
         Err(PoolError::OutOfMemory(Box::new(Refusal {
             block_size: size,
@@ -110,7 +110,7 @@ impl Pool {
         }
         let pool = self.bins[bin as usize].key.pool;
         let address = match pool.and_then(|pool| self.private.suppliers.get_mut(&pool)) {
-            Some(supplier) => supplier.allocate(size)?,
+            Some(upstream) => upstream.allocate(size)?,
             None => self.driver.allocate(size)?,
         };
         (self.registry)(self.device, address, true);
@@ -124,7 +124,7 @@ impl Pool {
         self.segments.insert(address, id);
         self.stats.num_device_alloc += 1;
         self.count_segment(bin, size, 1);
-        self.tell(Action::SegmentAllocate, address, size, bin);
+        self.notify(Action::SegmentAllocate, address, size, bin);
         Ok(id)
     }
 
@@ -136,16 +136,16 @@ impl Pool {
             "only an idle segment is released"
         );
         let (address, size, bin) = (*address, *size, *bin);
-        self.tell(Action::SegmentFree, address, size, bin);
+        self.notify(Action::SegmentFree, address, size, bin);
         (self.registry)(self.device, address, false);
         let pool = self.key_of(id).pool;
         let released = match pool.and_then(|pool| self.private.suppliers.get_mut(&pool)) {
-            Some(supplier) => supplier.release(address),
+            Some(upstream) => upstream.release(address),
             None => self.driver.release(address),
         };
         if released.is_err() {
             (self.registry)(self.device, address, true);
-            self.tell(Action::SegmentAllocate, address, size, bin);
+            self.notify(Action::SegmentAllocate, address, size, bin);
             return released;
         }
         self.unindex(id);

@@ -28,7 +28,7 @@ impl Pool {
         self.live.insert(address, id);
         self.count_live(key.small, size, 1);
         self.count_active(key, size, requested, 1);
-        self.tell_of_block(Action::Allocate, id);
+        self.notify_block(Action::Allocate, id);
         Allocation::new(address, size, requested, tag)
     }
 
@@ -49,11 +49,11 @@ impl Pool {
     /// Makes a block that no stream uses any more reusable.
     #[inline(always)]
     pub(super) fn make_free(&mut self, id: BlockId) {
-        self.tell_of_block(Action::FreeCompleted, id);
+        self.notify_block(Action::FreeCompleted, id);
         let (key, block) = (self.key_of(id), &self.blocks[id]);
         let is_alone = !block.is_split();
         self.count_active(key, block.size, block.requested, -1);
-        if !(key.paged && is_alone && self.return_loans(id)) {
+        if !(key.paged && is_alone && self.return_backing(id)) {
             self.merge_and_index(id, key);
         }
     }

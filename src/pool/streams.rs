@@ -5,7 +5,7 @@
 //! queried, so then the recording itself waits for the capture to end.
 
 use super::block::{BlockId, State};
-use super::{Deed, Pool, PoolError, PoolId};
+use super::{JobEvent, Pool, PoolError, PoolId};
 use crate::driver::{Address, DriverError, Event, Stream};
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
@@ -63,7 +63,7 @@ impl Pool {
             let streams = &mut self.waiting.uses.entry(id).or_default().unrecorded;
             if !streams.contains(&stream) {
                 streams.push(stream);
-                self.tell_deed(Deed::RecordStream(address, stream));
+                self.notify_job_event(JobEvent::RecordStream(address, stream));
             }
         }
         Ok(())

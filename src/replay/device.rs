@@ -13,13 +13,13 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 
 /// It grants every request, since the job's were granted, and describes the card as it is told to.
-struct Scenery {
+struct ReplayDriver {
     card: Arc<Mutex<Option<Card>>>,
     next: Address,
     model: ModelDriver,
 }
 
-impl Driver for Scenery {
+impl Driver for ReplayDriver {
     fn allocate(&mut self, size: u64) -> Result<Address, DriverError> {
         let address = self.next;
         self.next = address.checked_add(size).ok_or(DriverError::OutOfMemory)?;
@@ -52,7 +52,7 @@ impl Driver for Scenery {
     }
 }
 
-pub struct Stage {
+pub struct ReplayDevice {
     pub device: Device,
     pub room: Option<Room>,
     /// Whether the job was under way when the file's history began.
@@ -61,12 +61,12 @@ pub struct Stage {
     error_times: Vec<Option<f64>>,
 }
 
-impl Stage {
+impl ReplayDevice {
     pub fn new(name: DeviceName, policy: Policy, tie_break: TieBreak) -> Self {
         let card = Arc::<Mutex<_>>::default();
         // The model's pages start at 2^50. PyTorch's viewer is exact below 2^53.
         let model = ModelDriver::prompt(super::ROOMY);
-        let driver = Box::new(Scenery { card: card.clone(), next: 1 << 52, model });
+        let driver = Box::new(ReplayDriver { card: card.clone(), next: 1 << 52, model });
         let device = Device::new(name, Pool::new(0, driver, policy, tie_break));
         Self { device, room: None, starts_late: false, card, error_times: Vec::new() }
     }
@@ -75,7 +75,7 @@ impl Stage {
         self.device.pool.stats().reserved_bytes.now()
     }
 
-    pub fn show(&mut self, room: Option<Room>) -> Option<Card> {
+    pub fn set_room(&mut self, room: Option<Room>) -> Option<Card> {
         let reserved = self.reserved();
         let card = room.map(|Room { total, outside, .. }| Card {
             free: total.saturating_sub(outside).saturating_sub(reserved),
@@ -87,12 +87,12 @@ impl Stage {
     }
 
     pub fn request(&mut self, size: u64, caller: &impl Caller) -> Tag {
-        self.show(self.room);
+        self.set_room(self.room);
         self.device.import_request(size, caller)
     }
 
     pub fn signal(&mut self, signal: &Signal) {
-        self.show(self.room);
+        self.set_room(self.room);
         self.device.signal(signal);
         self.device.take_alerts();
     }
@@ -104,7 +104,7 @@ impl Stage {
             segment_size: self.device.pool.policy().segment_size(size),
             stream: owner.stream,
             pool: owner.pool,
-            card: self.show(self.room).unwrap_or_default(),
+            card: self.set_room(self.room).unwrap_or_default(),
             limit: self.device.pool.limit(),
             rejected: false,
         };
@@ -113,7 +113,7 @@ impl Stage {
     }
 
     pub fn report(&mut self) -> DeviceReport {
-        self.show(self.room);
+        self.set_room(self.room);
         self.device.finish();
         let mut report = DeviceReport::new(&mut self.device);
         // The first half of the errors that are kept are the earliest, and the rest the latest.
@@ -137,7 +137,7 @@ pub fn report_of(
 }
 
 /// Adds source lines. Someone else's file can name any path, so only Python files are opened.
-pub fn illustrate(report: &mut Report) {
+pub fn add_excerpts(report: &mut Report) {
     fn hide_other_files(value: &mut Value) {
         let is_python = |file: &Path| file.extension().is_some_and(|it| it == "py");
         let may_open = |file: &str| {
@@ -157,7 +157,7 @@ pub fn illustrate(report: &mut Report) {
     let mut fields = serde_json::to_value(&*report).unwrap_or_default();
     hide_other_files(&mut fields);
     report.excerpts = serde_json::from_value(fields).map_or(Vec::new(), |mut copy: Report| {
-        Sources::default().illustrate(&mut copy);
+        Sources::default().add_excerpts(&mut copy);
         copy.excerpts
     });
     if !report.excerpts.is_empty() {

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
 
 /// About 100 MB of pickle. PyTorch's viewer holds a whole file in the browser's memory.
-const MOST_ENTRIES: usize = 1 << 21;
+const MAX_ENTRIES: usize = 1 << 21;
 
 #[derive(Default)]
 pub struct Log {
@@ -28,7 +28,7 @@ impl Log {
             Action::SegmentFree | Action::Unmap => SiteId::UNKNOWN,
             _ => self.site,
         };
-        if self.entries.len() == MOST_ENTRIES {
+        if self.entries.len() == MAX_ENTRIES {
             self.entries.pop_front();
         }
         self.entries.push_back((change, site, self.time));

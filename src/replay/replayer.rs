@@ -2,16 +2,16 @@
 //! released segments and what it had to wait for.
 
 use super::ROOMY;
-use super::device::Stage;
+use super::device::ReplayDevice;
 use super::log::Log;
 use crate::device::DeviceName;
 use crate::diagnose::Holder;
 use crate::driver::Address;
-use crate::pool::import::{Held, Owner};
+use crate::pool::import::{Owner, PendingBlock};
 use crate::pool::{Action, Allocation, Change, Policy, PoolError, PoolId, Tag};
 use crate::settings::Settings;
 use crate::trace::{
-    Checked, Glossary, Header, MOST_LIVE, MOST_OPS, Note, Request, Room, Sink, Streams, numbered,
+    Checked, Definitions, Header, MAX_LIVE, MAX_OPS, Note, Request, Room, Sink, Streams, numbered,
     too_much,
 };
 use crate::track::{Models, Signal, SiteId};
@@ -20,14 +20,14 @@ use rustc_hash::FxHashMap;
 
 /// Only the size of pages depends on it.
 const UNKNOWN_CARD: u64 = 80 * GIB;
-const MOST_RESERVED: u64 = 4 * MOST_LIVE;
-const LARGEST_REQUEST: u64 = 1 << 60;
+const MAX_RESERVED: u64 = 4 * MAX_LIVE;
+const MAX_REQUEST: u64 = 1 << 60;
 /// Diagnosing an error costs a visit to every block, and a report keeps only those at each end.
 pub const ERRORS_AT_EACH_END: u64 = 64;
 
-pub struct Story {
-    pub stage: Stage,
-    pub glossary: Glossary,
+pub struct TraceReplayer {
+    pub target: ReplayDevice,
+    pub definitions: Definitions,
     /// Without notes, the trace's steps are taken as they stand, and no block is pending.
     pub has_notes: bool,
     pub allocations: u64,
@@ -41,30 +41,31 @@ pub struct Story {
     pools_ever: u64,
     /// The address of each live block that has any bytes, and whether another stream uses it.
     live: FxHashMap<u64, Option<(Address, bool)>>,
-    pending: FxHashMap<u64, Held>,
+    pending: FxHashMap<u64, PendingBlock>,
     /// What notes have said about the next event.
-    reusable: Vec<Held>,
+    reusable: Vec<PendingBlock>,
     released: FxHashMap<(u64, u64), u64>,
     next: Option<Note>,
     free_bytes: Option<u64>,
     time: u64,
 }
 
-impl Story {
+impl TraceReplayer {
     /// `room` is for a trace that has no notes. With `logs`, the pool gets a [`Log`].
     pub fn new(room: Option<Room>, logs: bool) -> Self {
         let header = Header::default();
-        let mut stage = Stage::new(DeviceName::Cuda(0), Policy::default(), header.tie_break());
-        stage.room = room;
+        let mut target =
+            ReplayDevice::new(DeviceName::Cuda(0), Policy::default(), header.tie_break());
+        target.room = room;
         if logs {
-            stage.device.pool.add_listener(Box::new(Log::default()));
+            target.device.pool.add_listener(Box::new(Log::default()));
         }
-        let (glossary, streams, pools, live, pending, released) = Default::default();
+        let (definitions, streams, pools, live, pending, released) = Default::default();
         let (reusable, next, free_bytes, has_notes) = Default::default();
         let [allocations, errors, pools_ever, time] = [0; 4];
         Self {
-            stage,
-            glossary,
+            target,
+            definitions,
             has_notes,
             allocations,
             errors,
@@ -85,9 +86,9 @@ impl Story {
 
     pub fn begin_event(&mut self) {
         self.events += 1;
-        self.reusable.drain(..).for_each(|held| self.stage.device.pool.end_wait(held));
+        self.reusable.drain(..).for_each(|held| self.target.device.pool.end_wait(held));
         if !self.released.is_empty() {
-            self.stage.device.pool.release_like(std::mem::take(&mut self.released));
+            self.target.device.pool.release_like(std::mem::take(&mut self.released));
         }
     }
 
@@ -99,14 +100,14 @@ impl Story {
     /// Tells the tracker of a request. A step that it ends still has the pending blocks and the
     /// segments that it releases.
     fn request(&mut self, Request { size, stream, pool }: Request) -> Checked<(Tag, Owner)> {
-        let calls = &self.glossary.calls;
+        let calls = &self.definitions.calls;
         let caller = match self.next.take() {
             Some(Note::Caller { call, models }) => calls.caller(call, models),
             Some(Note::Inherited { call }) => calls.earlier_caller(call),
             _ => calls.caller(0, Models::default()),
         };
-        let tag = self.stage.request(size, &caller);
-        if let Some(log) = self.stage.device.pool.listener::<Log>() {
+        let tag = self.target.request(size, &caller);
+        if let Some(log) = self.target.device.pool.listener::<Log>() {
             log.site = SiteId(tag.site);
         }
         self.begin_event();
@@ -116,25 +117,25 @@ impl Story {
                 return Err("there are more than 65,535 private pools".into());
             }
             self.pools.insert(pool, PoolId(0, self.pools_ever));
-            self.stage.device.pool.retain_pool(PoolId(0, self.pools_ever));
+            self.target.device.pool.retain_pool(PoolId(0, self.pools_ever));
         }
         Ok((tag, Owner { stream: self.handle(stream)?, pool: self.pools.get(&pool).copied() }))
     }
 
     /// The job got its block, so a pool that finds no room is given more.
     fn place(&mut self, size: u64, owner: Owner, tag: Tag) -> Result<Allocation, PoolError> {
-        let is_paged = self.stage.device.pool.policy().paged;
-        let room = match self.stage.room {
+        let is_paged = self.target.device.pool.policy().paged;
+        let room = match self.target.room {
             Some(room) if !self.has_notes => Room { limit: Some(room.total), ..room },
             Some(room) if is_paged => room,
             _ => Room { total: UNKNOWN_CARD, ..Room::default() },
         };
-        self.stage.show(Some(room));
-        match self.stage.device.pool.allocate(size, owner.stream, tag) {
+        self.target.set_room(Some(room));
+        match self.target.device.pool.allocate(size, owner.stream, tag) {
             Err(PoolError::OutOfMemory(_)) => {
-                let total = room.total.max(2 * (self.stage.reserved() + size) + GIB);
-                self.stage.show(Some(Room { total, ..Room::default() }));
-                self.stage.device.pool.allocate(size, owner.stream, tag)
+                let total = room.total.max(2 * (self.target.reserved() + size) + GIB);
+                self.target.set_room(Some(Room { total, ..Room::default() }));
+                self.target.device.pool.allocate(size, owner.stream, tag)
             }
             outcome => outcome,
         }
@@ -147,16 +148,16 @@ impl Story {
         tag: Tag,
     ) -> Result<Allocation, PoolError> {
         let Some(private) = owner.pool else { return self.place(size, owner, tag) };
-        self.stage.device.pool.begin_capture(private, Box::new(|_| Ok(true)))?;
+        self.target.device.pool.begin_capture(private, Box::new(|_| Ok(true)))?;
         let block = self.place(size, owner, tag)?;
-        self.stage.device.pool.end_capture(private)?;
-        self.stage.device.pool.release_pool(private).map(|()| block)
+        self.target.device.pool.end_capture(private)?;
+        self.target.device.pool.release_pool(private).map(|()| block)
     }
 }
 
-impl Sink for Story {
+impl Sink for TraceReplayer {
     fn is_full(&self) -> bool {
-        self.events >= MOST_OPS
+        self.events >= MAX_OPS
     }
 
     fn header(&mut self, header: Header) {
@@ -168,29 +169,29 @@ impl Sink for Story {
             index => DeviceName::Cuda(index.and_then(|it| it.parse().ok()).unwrap_or(0)),
         };
         let policy = Settings::default().with(&header.settings).unwrap_or_default().policy;
-        let mut stage =
-            Stage::new(name, Policy { reject_above: None, ..policy }, header.tie_break());
-        if self.stage.device.pool.listener::<Log>().is_some() {
-            stage.device.pool.add_listener(Box::new(Log::default()));
+        let mut target =
+            ReplayDevice::new(name, Policy { reject_above: None, ..policy }, header.tie_break());
+        if self.target.device.pool.listener::<Log>().is_some() {
+            target.device.pool.add_listener(Box::new(Log::default()));
         }
-        stage.room = self.stage.room;
-        self.stage = stage;
+        target.room = self.target.room;
+        self.target = target;
     }
 
     fn allocate(&mut self, id: u64, request: Request) -> Checked {
-        let active = self.stage.device.pool.stats().requested_bytes.now();
+        let active = self.target.device.pool.stats().requested_bytes.now();
         if self.live.contains_key(&id) {
             return Err(format!("block {id} is allocated while it is live"));
-        } else if request.size.saturating_add(active) > MOST_LIVE {
+        } else if request.size.saturating_add(active) > MAX_LIVE {
             return Err(too_much(request.size));
-        } else if self.stage.reserved() > MOST_RESERVED {
-            return Err(format!("the job has reserved more than {}", size(MOST_RESERVED)));
+        } else if self.target.reserved() > MAX_RESERVED {
+            return Err(format!("the job has reserved more than {}", size(MAX_RESERVED)));
         }
         let (tag, owner) = self.request(request)?;
         let block = (request.size > 0).then(|| self.place_in_pool(request.size, owner, tag));
         let block =
             block.transpose().map_err(|error| format!("block {id} has no place: {error}"))?;
-        block.inspect(|block| self.stage.device.import_block(block));
+        block.inspect(|block| self.target.device.import_block(block));
         self.allocations += u64::from(block.is_some());
         self.live.insert(id, block.map(|block| (block.address, false)));
         Ok(())
@@ -202,13 +203,13 @@ impl Sink for Story {
             self.empty_cache();
         }
         let (reserved, free) =
-            (self.stage.reserved(), self.free_bytes.take().map(|it| it.min(ROOMY)));
+            (self.target.reserved(), self.free_bytes.take().map(|it| it.min(ROOMY)));
         let least = Room { total: reserved + free.unwrap_or(0), ..Room::default() };
-        let mut room = self.stage.room.unwrap_or(least);
+        let mut room = self.target.room.unwrap_or(least);
         room.outside = free.map_or(room.outside, |free| room.total.saturating_sub(free + reserved));
-        self.stage.room = Some(room);
-        let size = request.size.clamp(1, LARGEST_REQUEST);
-        if let Some(log) = self.stage.device.pool.listener::<Log>() {
+        self.target.room = Some(room);
+        let size = request.size.clamp(1, MAX_REQUEST);
+        if let Some(log) = self.target.device.pool.listener::<Log>() {
             let (address, Owner { stream, pool }) =
                 (free.unwrap_or(room.total.saturating_sub(reserved)), owner);
             log.add(Change { action: Action::OutOfMemory, address, size, stream, pool });
@@ -216,7 +217,7 @@ impl Sink for Story {
         let time = (self.time > 0).then_some(self.time as f64 / 1000.0);
         let is_late = |all: u64| all.saturating_sub(self.errors) <= ERRORS_AT_EACH_END;
         if self.errors < ERRORS_AT_EACH_END || self.errors_in_all.is_some_and(is_late) {
-            self.stage.refuse(size, owner, SiteId(tag.site), time);
+            self.target.refuse(size, owner, SiteId(tag.site), time);
         }
         self.errors += 1;
         Ok(())
@@ -227,7 +228,7 @@ impl Sink for Story {
         let block = self.live.remove(&id);
         let block = block.ok_or_else(|| format!("block {id} is freed, but is not live"))?;
         let Some((address, is_shared)) = block else { return Ok(()) };
-        let device = &mut self.stage.device;
+        let device = &mut self.target.device;
         let (block, held) = device.pool.begin_wait(address).map_err(|error| error.to_string())?;
         device.import_free(&block);
         match is_shared && self.has_notes {
@@ -252,25 +253,25 @@ impl Sink for Story {
     fn empty_cache(&mut self) {
         self.begin_event();
         // This driver refuses nothing.
-        let _ = self.stage.device.pool.empty_cache(None);
+        let _ = self.target.device.pool.empty_cache(None);
     }
 
     fn drop_pool(&mut self, pool: u64) {
         self.begin_event();
         if let Some(pool) = self.pools.remove(&pool) {
-            let _ = self.stage.device.pool.release_pool(pool);
+            let _ = self.target.device.pool.release_pool(pool);
         }
     }
 
     fn end_step(&mut self) {
         self.begin_event();
         if !self.has_notes {
-            self.stage.signal(&Signal::Step);
+            self.target.signal(&Signal::Step);
         }
     }
 
     fn define(&mut self, lines: &[u8]) -> Checked {
-        self.glossary.add(lines)
+        self.definitions.add(lines)
     }
 
     fn note(&mut self, note: Note, latest_id: u64) {
@@ -278,14 +279,14 @@ impl Sink for Story {
         self.events += usize::from(!matches!(note, Note::Caller { .. }) || self.next.is_some());
         match note {
             Note::Caller { .. } => self.next = Some(note),
-            Note::Inherited { .. } => (self.next, self.stage.starts_late) = (Some(note), true),
+            Note::Inherited { .. } => (self.next, self.target.starts_late) = (Some(note), true),
             Note::Elapsed(milliseconds) => {
                 self.time = self.time.saturating_add(milliseconds);
-                if let Some(log) = self.stage.device.pool.listener::<Log>() {
+                if let Some(log) = self.target.device.pool.listener::<Log>() {
                     log.time = self.time;
                 }
             }
-            Note::Room(room) if (1..=ROOMY).contains(&room.total) => self.stage.room = Some(room),
+            Note::Room(room) if (1..=ROOMY).contains(&room.total) => self.target.room = Some(room),
             Note::Free(bytes) => self.free_bytes = Some(bytes),
             Note::Reusable { age } => {
                 self.reusable.extend(self.pending.remove(&latest_id.wrapping_sub(age)))
@@ -296,20 +297,21 @@ impl Sink for Story {
                 }
             }
             Note::Holder(number) => {
-                if let Some(it) = numbered(&self.glossary.holders, number).cloned() {
-                    let tag =
-                        self.stage.request(0, &self.glossary.calls.earlier_caller(it.call.into()));
+                if let Some(it) = numbered(&self.definitions.holders, number).cloned() {
+                    let tag = self
+                        .target
+                        .request(0, &self.definitions.calls.earlier_caller(it.call.into()));
                     let holder = Holder { kind: it.kind, path: it.path, advice: it.advice };
-                    self.stage.device.set_holder(SiteId(tag.site), holder);
+                    self.target.device.set_holder(SiteId(tag.site), holder);
                 }
             }
-            Note::Step => self.stage.signal(&Signal::Step),
-            Note::Epoch => self.stage.signal(&Signal::Epoch),
-            Note::Phase(number) => {
-                self.stage.signal(&Signal::Phase(numbered(&self.glossary.phases, number).cloned()))
-            }
-            Note::EpochCounter { changed } => self.stage.signal(&Signal::EpochCounter { changed }),
-            Note::LoaderPass(place) => self.stage.signal(&Signal::LoaderPass(place)),
+            Note::Step => self.target.signal(&Signal::Step),
+            Note::Epoch => self.target.signal(&Signal::Epoch),
+            Note::Phase(number) => self
+                .target
+                .signal(&Signal::Phase(numbered(&self.definitions.phases, number).cloned())),
+            Note::EpochCounter { changed } => self.target.signal(&Signal::EpochCounter { changed }),
+            Note::LoaderPass(place) => self.target.signal(&Signal::LoaderPass(place)),
             Note::Room(_) | Note::Unknown => {}
         }
     }

@@ -1,8 +1,8 @@
 //! From a trace to a report.
 
 use super::ROOMY;
-use super::device::{Stage, illustrate, report_of};
-use super::replayer::{ERRORS_AT_EACH_END, Story};
+use super::device::{ReplayDevice, add_excerpts, report_of};
+use super::replayer::{ERRORS_AT_EACH_END, TraceReplayer};
 use crate::report::{Origin, Report};
 use crate::trace::{Room, Sink, TraceError, feed, nothing_in_it, too_many_events};
 use crate::util::unpack;
@@ -11,47 +11,47 @@ use std::path::Path;
 /// The report that the job would have written, as far as the trace shows it. `progress` hears how
 /// many of the file's bytes are done, and of how many.
 pub fn report(path: &Path, progress: &mut dyn FnMut(u64, u64)) -> Result<Report, TraceError> {
-    let (mut report, _) = act_out(path, false, progress)?;
-    illustrate(&mut report);
+    let (mut report, _) = replay_trace(path, false, progress)?;
+    add_excerpts(&mut report);
     Ok(report)
 }
 
 /// The report, and the device as the trace leaves it. With `logs`, its pool has a [`super::Log`].
-pub fn act_out(
+pub fn replay_trace(
     path: &Path,
     logs: bool,
     progress: &mut dyn FnMut(u64, u64),
-) -> Result<(Report, Stage), TraceError> {
-    let mut story = Story::new(None, logs);
-    let mut ending = feed(unpack::open(path, progress)?, &mut story)?;
+) -> Result<(Report, ReplayDevice), TraceError> {
+    let mut replayer = TraceReplayer::new(None, logs);
+    let mut ending = feed(unpack::open(path, progress)?, &mut replayer)?;
     // Only the end shows which errors are the last and, with no notes, how much room the job had.
     let room = ending.as_ref().ok().and_then(|ending| ending.out_of_memory_in);
-    let room = room.filter(|total| (1..=ROOMY).contains(total) && !story.has_notes);
-    if (room.is_some() || story.errors > ERRORS_AT_EACH_END) && path.is_file() {
-        let errors = story.errors;
-        story = Story::new(room.map(|total| Room { total, ..Room::default() }), logs);
-        story.errors_in_all = Some(errors);
-        ending = feed(unpack::open(path, progress)?, &mut story)?;
+    let room = room.filter(|total| (1..=ROOMY).contains(total) && !replayer.has_notes);
+    if (room.is_some() || replayer.errors > ERRORS_AT_EACH_END) && path.is_file() {
+        let errors = replayer.errors;
+        replayer = TraceReplayer::new(room.map(|total| Room { total, ..Room::default() }), logs);
+        replayer.errors_in_all = Some(errors);
+        ending = feed(unpack::open(path, progress)?, &mut replayer)?;
     }
-    let partial = if story.is_full() {
+    let partial = if replayer.is_full() {
         Some(too_many_events())
     } else {
         ending.map_or_else(Some, |it| it.stopped)
     };
-    story.begin_event();
-    let mut device = story.stage.report();
-    device.error_count = story.errors;
-    if story.allocations + device.error_count == 0 {
+    replayer.begin_event();
+    let mut device = replayer.target.report();
+    device.error_count = replayer.errors;
+    if replayer.allocations + device.error_count == 0 {
         return Err(nothing_in_it(partial));
     }
-    let has_stacks = !story.glossary.calls.calls.is_empty();
+    let has_stacks = !replayer.definitions.calls.calls.is_empty();
     let notes = [
         partial.map(|why| format!("The trace covers only the start of the job, because {why}.")),
-        story.stage.starts_late.then(|| "The job was under way when the trace began. Steps count from there.".into()),
+        replayer.target.starts_late.then(|| "The job was under way when the trace began. Steps count from there.".into()),
         (!has_stacks).then(|| "This trace has no stacks or holders, so all of its blocks count as one site, and a small leak can hide among them.".into()),
         (!has_stacks && device.card.is_none()).then(|| "It does not give the card's size.".into()),
         (!has_stacks && device.card.is_some()).then(|| "It does not say what else was on the card, which is taken to be the room that the job had.".into()),
     ];
     let notes = notes.into_iter().flatten().collect();
-    Ok((report_of(path, Origin::Trace, notes, vec![device]), story.stage))
+    Ok((report_of(path, Origin::Trace, notes, vec![device]), replayer.target))
 }

@@ -7,12 +7,12 @@ use std::{fs, io};
 
 /// At any moment, the process has at most one report, and that is whole.
 #[derive(Default)]
-pub struct Home {
+pub struct ReportDir {
     /// The run's folder as it was asked for, and the process's own.
     claimed: Option<(PathBuf, PathBuf)>,
 }
 
-impl Home {
+impl ReportDir {
     /// The process's folder. It moves, with its traces, when `run_folder` changes, and when a rank
     /// that started late has opened another folder for the run.
     pub fn folder(&mut self, process: &Process, run_folder: &Path) -> io::Result<PathBuf> {
@@ -57,24 +57,24 @@ mod tests {
     #[test]
     fn a_report_replaces_the_last_and_outlives_its_folder() {
         let parent = tempfile::tempdir().unwrap();
-        let (mut home, run) = (Home::default(), parent.path().join("run"));
-        let path = home.write(&report("first"), &run).unwrap();
-        assert_eq!(home.write(&report("second"), &run).unwrap(), path);
+        let (mut dir, run) = (ReportDir::default(), parent.path().join("run"));
+        let path = dir.write(&report("first"), &run).unwrap();
+        assert_eq!(dir.write(&report("second"), &run).unwrap(), path);
         assert_eq!(summary(&path), "second");
         fs::remove_dir_all(&run).unwrap();
-        assert_eq!(home.write(&report("third"), &run).unwrap(), path);
+        assert_eq!(dir.write(&report("third"), &run).unwrap(), path);
         assert_eq!(summary(&path), "third");
     }
 
     #[test]
     fn a_full_disk_keeps_the_earlier_report() {
         let parent = tempfile::tempdir().unwrap();
-        let mut home = Home::default();
-        let path = home.write(&report("first"), parent.path()).unwrap();
+        let mut dir = ReportDir::default();
+        let path = dir.write(&report("first"), parent.path()).unwrap();
         std::os::unix::fs::symlink("/dev/full", path.with_file_name(".report.partial")).unwrap();
-        let error = home.write(&report("second"), parent.path()).unwrap_err();
+        let error = dir.write(&report("second"), parent.path()).unwrap_err();
         assert_eq!((error.kind(), summary(&path)), (io::ErrorKind::StorageFull, "first".into()));
-        home.write(&report("third"), parent.path()).unwrap();
+        dir.write(&report("third"), parent.path()).unwrap();
         assert_eq!(summary(&path), "third");
     }
 
@@ -82,11 +82,11 @@ mod tests {
     fn an_early_rank_follows_a_late_one_with_its_trace() {
         let parent = tempfile::tempdir().unwrap();
         let start = UNIX_EPOCH.elapsed().unwrap().as_millis() - 60_000;
-        let (mut home, run) = (Home::default(), parent.path().join(format!("head@{start}")));
-        let first = home.write(&report(""), &run).unwrap();
+        let (mut dir, run) = (ReportDir::default(), parent.path().join(format!("head@{start}")));
+        let first = dir.write(&report(""), &run).unwrap();
         fs::write(first.with_file_name("cuda0.trace"), "kept").unwrap();
         fs::create_dir(parent.path().join("head-2")).unwrap();
-        let moved = home.write(&report(""), &run).unwrap();
+        let moved = dir.write(&report(""), &run).unwrap();
         assert_eq!(moved, parent.path().join("head-2/a-7/report.json"));
         assert_eq!(fs::read(moved.with_file_name("cuda0.trace")).unwrap(), b"kept");
         assert!(!parent.path().join("head-1").exists());

@@ -46,7 +46,7 @@ pub struct Sources(FxHashMap<(String, u32), Option<Excerpt>>);
 
 impl Sources {
     /// Gives the report the excerpts of its most important stacks, from this machine's files.
-    pub fn illustrate(&mut self, report: &mut Report) {
+    pub fn add_excerpts(&mut self, report: &mut Report) {
         let findings = report.findings.iter().map(|entry| &entry.finding);
         let errors = report.devices.iter().filter_map(|device| device.fatal_error());
         let misses = report.devices.iter().flat_map(|device| &device.near_misses);

@@ -8,9 +8,10 @@ mod file;
 mod sites;
 
 #[cfg(not(test))]
+#[doc(hidden)]
 pub use crate::compat::report::*;
 pub use device::{DeviceReport, ErrorEntry, TimelineRow};
-pub use dir::Home;
+pub use dir::ReportDir;
 pub use excerpts::{Excerpt, Sources};
 pub use file::{FILE_NAME, claim_folder, write};
 pub use sites::{Holdings, SiteEntry, SiteTable};

@@ -1,4 +1,4 @@
-//! Naming the folder that the processes of one job write their reports to.
+//! Interner the folder that the processes of one job write their reports to.
 
 use std::time::SystemTime;
 

@@ -6,9 +6,9 @@
 //!   allocates the first gradient just before.
 
 use super::frames::{Meaning, Places};
-use super::requests::Request;
+use super::requests::FileRequest;
 use super::values::Values;
-use crate::trace::{Call, Calls, Point};
+use crate::trace::{CallDef, Calls, FrameDef};
 use crate::track::{Function, Role};
 use rustc_hash::FxHashMap;
 
@@ -27,7 +27,7 @@ enum Sort {
 #[derive(Default)]
 struct Shape {
     /// Outermost first, with no offsets. Native frames only where the file has no others.
-    points: Vec<Point>,
+    points: Vec<FrameDef>,
     /// Whether it has native frames, and none of them is the autograd engine's.
     is_outside_engine: bool,
     is_workspace: bool,
@@ -43,7 +43,7 @@ struct Outline {
 
 /// The stack that a backward pass is credited to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Origin {
+enum BackwardCall {
     /// It called `backward()`.
     Called(u32),
     /// The pass began some time after it.
@@ -61,11 +61,11 @@ pub struct Callers<'a> {
     outlines: FxHashMap<u32, Outline>,
     /// By function and line, the functions called there; 0 is an operation of its own.
     callees: FxHashMap<(u32, u32), Vec<u32>>,
-    known: FxHashMap<(u32, Option<Origin>, bool), Request>,
-    places: FxHashMap<Vec<Point>, u32>,
+    known: FxHashMap<(u32, Option<BackwardCall>, bool), FileRequest>,
+    places: FxHashMap<Vec<FrameDef>, u32>,
     earlier: FxHashMap<(u32, bool), u32>,
     /// The outermost function of the thread that runs models, and its latest stack.
-    main: Option<(u32, Origin)>,
+    main: Option<(u32, BackwardCall)>,
     has_model: bool,
 }
 
@@ -119,7 +119,7 @@ impl<'a> Callers<'a> {
         (self.main, self.has_model) = (None, false);
     }
 
-    fn role(&self, point: &Point) -> Role {
+    fn role(&self, point: &FrameDef) -> Role {
         self.calls.functions[point[0] as usize - 1].role
     }
 
@@ -143,7 +143,7 @@ impl<'a> Callers<'a> {
         Shape { is_outside_engine: has_native && !has_engine, ..shape }
     }
 
-    fn add(&mut self, call: Call) -> u32 {
+    fn add(&mut self, call: CallDef) -> u32 {
         self.calls.calls.push(call);
         self.calls.calls.len() as u32
     }
@@ -155,12 +155,12 @@ impl<'a> Callers<'a> {
         }
         let shape = self.shape(stack);
         let workspace = is_workspace || shape.is_workspace;
-        let call = self.add(Call { inner: shape.points, workspace, ..Call::default() });
+        let call = self.add(CallDef { inner: shape.points, workspace, ..CallDef::default() });
         *self.earlier.entry((stack, is_workspace)).or_insert(call)
     }
 
     /// The call of the history's next request.
-    pub fn next(&mut self, stack: u32, is_workspace: bool) -> Request {
+    pub fn next(&mut self, stack: u32, is_workspace: bool) -> FileRequest {
         let origin = self.has_python.then(|| self.follow(stack)).flatten();
         if let Some(&known) = self.known.get(&(stack, origin, is_workspace)) {
             return known;
@@ -168,20 +168,20 @@ impl<'a> Callers<'a> {
         let own = self.shape(stack);
         let mut frames =
             origin.filter(|_| !own.is_outside_engine).map_or(Vec::new(), |it| self.beneath(it));
-        let is_guess = matches!(origin, Some(Origin::After(_))) && !frames.is_empty();
+        let is_guess = matches!(origin, Some(BackwardCall::After(_))) && !frames.is_empty();
         frames.extend(own.points);
         self.order(&mut frames, is_guess);
         let (place, model) = self.model_call(&frames);
         let workspace = is_workspace || own.is_workspace;
         let (frames, inner) =
             if self.has_python { (frames, Vec::new()) } else { (Vec::new(), frames) };
-        let call = self.add(Call { frames, inner, workspace, ..Call::default() });
-        let request = Request { call, place, model, layer: 0, is_workspace: workspace };
+        let call = self.add(CallDef { frames, inner, workspace, ..CallDef::default() });
+        let request = FileRequest { call, place, model, layer: 0, is_workspace: workspace };
         *self.known.entry((stack, origin, is_workspace)).or_insert(request)
     }
 
     /// A number for the call of the outermost model, and the function that it leads to.
-    fn model_call(&mut self, frames: &[Point]) -> (u32, u32) {
+    fn model_call(&mut self, frames: &[FrameDef]) -> (u32, u32) {
         let Some(start) = frames.iter().position(|point| self.role(point) == Role::Model) else {
             return (0, 0);
         };
@@ -222,7 +222,7 @@ impl<'a> Callers<'a> {
     }
 
     /// Notes where the main thread is. Returns the origin, if the stack may be a backward pass's.
-    fn follow(&mut self, stack: u32) -> Option<Origin> {
+    fn follow(&mut self, stack: u32) -> Option<BackwardCall> {
         let Outline { root, runs_model, calls_backward } = self.outline(stack);
         let Some(root) = root else { return self.main.map(|(_, origin)| origin) };
         let function = &self.calls.functions[root as usize - 1];
@@ -231,7 +231,7 @@ impl<'a> Callers<'a> {
             // Hooks, custom functions and recomputation run Python on the engine's thread.
             Some((main, origin)) if main != root && !is_thread => {
                 let is_function = function.file.ends_with("autograd/function.py");
-                if is_function || matches!(origin, Origin::Called(_)) {
+                if is_function || matches!(origin, BackwardCall::Called(_)) {
                     return Some(origin);
                 }
             }
@@ -239,17 +239,21 @@ impl<'a> Callers<'a> {
         }
         let leads = runs_model || calls_backward;
         if leads || !self.has_model || self.main.is_some_and(|(main, _)| main == root) {
-            let origin = if calls_backward { Origin::Called(stack) } else { Origin::After(stack) };
+            let origin = if calls_backward {
+                BackwardCall::Called(stack)
+            } else {
+                BackwardCall::After(stack)
+            };
             (self.main, self.has_model) = (Some((root, origin)), self.has_model || leads);
         }
         None
     }
 
-    fn beneath(&self, origin: Origin) -> Vec<Point> {
-        let (Origin::Called(stack) | Origin::After(stack)) = origin;
+    fn beneath(&self, origin: BackwardCall) -> Vec<FrameDef> {
+        let (BackwardCall::Called(stack) | BackwardCall::After(stack)) = origin;
         let mut points = self.shape(stack).points;
         let roles: Vec<_> = points.iter().map(|point| self.role(point)).collect();
-        if origin == Origin::Called(stack) {
+        if origin == BackwardCall::Called(stack) {
             points.truncate(
                 roles.iter().rposition(|&it| it == Role::Backward).map_or(0, |at| at + 1),
             );
@@ -262,7 +266,7 @@ impl<'a> Callers<'a> {
     }
 
     /// Fills in the offsets. A guessed backward pass comes last on its line.
-    fn order(&mut self, points: &mut [Point], is_guess: bool) {
+    fn order(&mut self, points: &mut [FrameDef], is_guess: bool) {
         for at in 0..points.len() {
             let ([function, line, _], callee) =
                 (points[at], points.get(at + 1).map_or(0, |it| it[0]));

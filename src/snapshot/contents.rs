@@ -1,32 +1,32 @@
 //! A snapshot's segments and histories, checked and sorted by device.
 
 use super::SnapshotError;
-use super::values::{Block, Entry, Kind, Value, Values};
+use super::values::{FileBlock, HistoryEntry, Value, ValueKind, Values};
 use crate::pool::{Action, Policy, PoolId};
 use crate::settings::Settings;
-use crate::trace::MOST_LIVE;
+use crate::trace::MAX_LIVE;
 use crate::units::size;
 use std::collections::BTreeMap;
 
-const MOST_DEVICES: u64 = 1024;
+const MAX_DEVICES: u64 = 1024;
 /// No address is this high. Blocks that fit nowhere else are put there.
 pub const BEYOND: u64 = 1 << 62;
 /// The key under which an export carries the report that it was made with.
 pub const OWN_KEY: &str = "vramscope_report";
 
-pub struct Segment {
+pub struct FileSegment {
     pub address: u64,
     pub size: u64,
     pub stream: u64,
     pub pool: Option<PoolId>,
     /// In address order, with nothing between them.
-    pub blocks: Vec<Block>,
+    pub blocks: Vec<FileBlock>,
 }
 
 #[derive(Default)]
 pub struct DeviceContents {
     /// As they were when the snapshot was taken.
-    pub segments: Vec<Segment>,
+    pub segments: Vec<FileSegment>,
     /// Places in [`Values::entries`], oldest first.
     pub history: Vec<u32>,
     pub is_expandable: bool,
@@ -37,29 +37,29 @@ pub struct Contents {
     pub policy: Policy,
 }
 
-type Outcome<T> = Result<T, SnapshotError>;
+type Parsed<T> = Result<T, SnapshotError>;
 
 fn damaged(what: &str) -> SnapshotError {
     SnapshotError(format!("it is a damaged memory snapshot: {what}"))
 }
 
-fn check_range(address: u64, bytes: u64) -> Outcome<()> {
+fn check_range(address: u64, bytes: u64) -> Parsed<()> {
     match (address, bytes) {
         (BEYOND.., _) => Err(damaged(&format!("{address:#x} is not an address"))),
-        (_, ..=MOST_LIVE) => Ok(()),
-        _ => Err(damaged(&format!("a size is negative or above {}", size(MOST_LIVE)))),
+        (_, ..=MAX_LIVE) => Ok(()),
+        _ => Err(damaged(&format!("a size is negative or above {}", size(MAX_LIVE)))),
     }
 }
 
-struct Reader<'a> {
+struct ContentsReader<'a> {
     values: &'a Values,
     /// A list that is named many times would be walked many times. No snapshot does that.
     allowance: usize,
     devices: BTreeMap<u32, DeviceContents>,
 }
 
-impl<'a> Reader<'a> {
-    fn list(&mut self, value: Value, what: &str) -> Outcome<&'a [Value]> {
+impl<'a> ContentsReader<'a> {
+    fn list(&mut self, value: Value, what: &str) -> Parsed<&'a [Value]> {
         let items =
             self.values.list(value).ok_or_else(|| damaged(&format!("{what} is no list")))?;
         let left = self.allowance.checked_sub(items.len());
@@ -67,14 +67,14 @@ impl<'a> Reader<'a> {
         Ok(items)
     }
 
-    fn device(&mut self, index: u64) -> Outcome<&mut DeviceContents> {
-        if index >= MOST_DEVICES {
-            return Err(damaged(&format!("a device's number is not below {MOST_DEVICES}")));
+    fn device(&mut self, index: u64) -> Parsed<&mut DeviceContents> {
+        if index >= MAX_DEVICES {
+            return Err(damaged(&format!("a device's number is not below {MAX_DEVICES}")));
         }
         Ok(self.devices.entry(index as u32).or_default())
     }
 
-    fn segment(&mut self, segment: Value) -> Outcome<()> {
+    fn segment(&mut self, segment: Value) -> Parsed<()> {
         let values = self.values;
         let field = |name| values.field(segment, name);
         let number = |name| field(name)?.number();
@@ -84,30 +84,31 @@ impl<'a> Reader<'a> {
         check_range(address, size)?;
         let (mut blocks, mut left) = (Vec::new(), size);
         for block in self.list(field("blocks").ok_or_else(|| lacks("blocks"))?, "blocks")? {
-            let at =
-                block.of(Kind::Block).ok_or_else(|| damaged("a block has no size or state"))?;
+            let at = block
+                .of(ValueKind::FileBlock)
+                .ok_or_else(|| damaged("a block has no size or state"))?;
             let block = values.blocks[at as usize];
             let rest = left.checked_sub(block.size);
             left = rest.ok_or_else(|| damaged("a segment is smaller than its blocks"))?;
             blocks.push(block);
         }
-        let pool = field("segment_pool_id").and_then(|pool| values.pool(pool.of(Kind::Pair)?));
+        let pool = field("segment_pool_id").and_then(|pool| values.pool(pool.of(ValueKind::Pair)?));
         let stream = number("stream").unwrap_or(0);
         let device = self.device(number("device").unwrap_or(0))?;
         device.is_expandable |= number("is_expandable") == Some(1);
-        device.segments.push(Segment { address, size, stream, pool, blocks });
+        device.segments.push(FileSegment { address, size, stream, pool, blocks });
         Ok(())
     }
 
-    fn history(&mut self, index: u64, entries: Value) -> Outcome<()> {
+    fn history(&mut self, index: u64, entries: Value) -> Parsed<()> {
         let values = self.values;
         for entry in self.list(entries, "a device's history")? {
             let at = match entry.thing() {
-                (Kind::Entry, at) => at,
-                (Kind::Other, _) => continue,
+                (ValueKind::HistoryEntry, at) => at,
+                (ValueKind::Other, _) => continue,
                 _ => return Err(damaged("an entry of the history has no action, addr or size")),
             };
-            let Entry { action, address, size, .. } = values.entries[at as usize];
+            let HistoryEntry { action, address, size, .. } = values.entries[at as usize];
             match action {
                 Action::OutOfMemory => check_range(address, 0)?,
                 _ => check_range(address, size)?,
@@ -122,7 +123,7 @@ impl<'a> Reader<'a> {
 
 impl Contents {
     /// `top` is what `_snapshot()` returns, or the bare list of segments from `memory_snapshot()`.
-    pub fn of(top: Value, values: &Values) -> Outcome<Self> {
+    pub fn of(top: Value, values: &Values) -> Parsed<Self> {
         let is_bare = values.list(top).is_some_and(|list| {
             list.first().is_none_or(|&first| values.field(first, "blocks").is_some())
         });
@@ -131,7 +132,7 @@ impl Contents {
             SnapshotError("it is a pickle, but not a memory snapshot: it lists no segments".into())
         })?;
         let mut reader =
-            Reader { values, allowance: values.item_count(), devices: BTreeMap::new() };
+            ContentsReader { values, allowance: values.item_count(), devices: BTreeMap::new() };
         for &segment in reader.list(segments, "segments")? {
             reader.segment(segment)?;
         }

@@ -2,7 +2,7 @@
 
 use super::callers::Callers;
 use super::contents::{Contents, OWN_KEY};
-use super::replay::Player;
+use super::replay::SnapshotReplayer;
 use super::requests::Requests;
 use super::start::Start;
 use super::values::{Value, Values};
@@ -10,17 +10,17 @@ use super::{SnapshotError, steps};
 use crate::device::DeviceName;
 use crate::diagnose::Verdict;
 use crate::pool::{Action, TieBreak};
-use crate::replay::{Stage, report_of};
+use crate::replay::{ReplayDevice, report_of};
 use crate::report::{DeviceReport, FORMAT, Origin, Report};
 use crate::trace::Room;
 use crate::units::{GIB, size};
 use std::path::Path;
 
 /// Stranded memory is weighed against a card of at least this size, where the file gives none.
-const LEAST_CARD: u64 = 8 * GIB;
+const MIN_CARD: u64 = 8 * GIB;
 
 const NO_HOLDERS: &str = "A snapshot cannot show what holds a tensor, or tell garbage from a leak. For that, run the job with PYTORCH_CUDA_ALLOC_CONF=backend:vramscope.";
-const NO_HISTORY: &str = "The snapshot has no history, so it cannot show growth or an out-of-memory error. Call torch.cuda.memory._record_memory_history() before the job starts.";
+const NO_HISTORY: &str = "The snapshot has no history, so it cannot show growth or an out-of-memory error. CallDef torch.cuda.memory._record_memory_history() before the job starts.";
 const CONTRADICTORY: &str = "The history leaves out allocations or frees, as with skip_actions, so only the final state is used.";
 const STARTS_LATE: &str = "The history starts in mid-run and cannot show what came before. Steps count from its start, and older blocks may have no stack.";
 const NO_STACKS: &str = "The history has no Python stacks, so it cannot show which line allocated, and a small leak can hide among other blocks.";
@@ -75,8 +75,12 @@ pub fn diagnose(path: &Path, top: Value, values: &Values) -> Result<Report, Snap
             }
         }
         let requests = Requests::of(&start, values, &mut callers);
-        let mut player = Player {
-            stage: Stage::new(DeviceName::Cuda(index), policy.clone(), TieBreak::LowestAddress),
+        let mut replayer = SnapshotReplayer {
+            target: ReplayDevice::new(
+                DeviceName::Cuda(index),
+                policy.clone(),
+                TieBreak::LowestAddress,
+            ),
             values,
             calls: &callers.calls,
             requests,
@@ -84,15 +88,15 @@ pub fn diagnose(path: &Path, top: Value, values: &Values) -> Result<Report, Snap
             is_expandable: device.is_expandable,
             state: Default::default(),
         };
-        player.play(&marks)?;
-        let mut report = device_report(&mut player.stage);
-        (report.error_count, report.manual_steps) = (player.state.errors as u64, false);
+        replayer.replay(&marks)?;
+        let mut report = device_report(&mut replayer.target);
+        (report.error_count, report.manual_steps) = (replayer.state.errors as u64, false);
         // The tracker sees the peak only when a block is allocated, and there may be none.
-        report.peak_reserved = report.peak_reserved.max(player.state.peak_reserved);
+        report.peak_reserved = report.peak_reserved.max(replayer.state.peak_reserved);
         has_history |= is_recorded || start.is_contradictory;
         note(CONTRADICTORY, start.is_contradictory);
-        note(STARTS_LATE, is_recorded && player.stage.starts_late);
-        note(CAPPED, player.state.was_capped);
+        note(STARTS_LATE, is_recorded && replayer.target.starts_late);
+        note(CAPPED, replayer.state.was_capped);
         match report.errors.last().map(|error| error.failure.card.total) {
             Some(total) => note(
                 &format!(
@@ -112,16 +116,16 @@ pub fn diagnose(path: &Path, top: Value, values: &Values) -> Result<Report, Snap
 }
 
 /// A job that did not fail can still have stranded memory, which needs a card to be weighed against.
-fn device_report(stage: &mut Stage) -> DeviceReport {
-    let plain = stage.report();
+fn device_report(target: &mut ReplayDevice) -> DeviceReport {
+    let plain = target.report();
     let verdict = |device: &DeviceReport| {
         Report::new(Default::default(), Vec::new(), vec![device.clone()]).verdict
     };
-    if stage.room.is_some() || verdict(&plain) != Verdict::Healthy {
+    if target.room.is_some() || verdict(&plain) != Verdict::Healthy {
         return plain;
     }
-    stage.room = Some(Room { total: plain.peak_reserved.max(LEAST_CARD), ..Room::default() });
-    let mut weighed = stage.report();
+    target.room = Some(Room { total: plain.peak_reserved.max(MIN_CARD), ..Room::default() });
+    let mut weighed = target.report();
     weighed.card = None;
     weighed
 }

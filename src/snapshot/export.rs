@@ -7,7 +7,7 @@ use super::writing::{Memo, Pickler};
 use crate::device::DeviceName;
 use crate::diagnose::{Line, MappedSegment};
 use crate::pool::{Action, BlockView, Change, PoolId, SegmentView, State, Tag};
-use crate::replay::{Log, act_out};
+use crate::replay::{Log, replay_trace};
 use crate::report::Report;
 use crate::track::SiteId;
 use crate::units::MIB;
@@ -15,12 +15,12 @@ use rustc_hash::FxHashMap;
 use std::io::{self, Write};
 use std::path::Path;
 
-const MOST_DEVICES: u32 = 1024;
+const MAX_DEVICES: u32 = 1024;
 /// Stands for the site of a block that has none.
 const NO_SITE: u32 = u32::MAX;
 
 /// One device. A site is a number that `stack` turns into lines, innermost first.
-struct Part<'a> {
+struct ExportedDevice<'a> {
     index: u32,
     segments: Vec<SegmentView>,
     history: Log,
@@ -33,9 +33,9 @@ pub fn export_trace(
     out: &mut dyn Write,
     progress: &mut dyn FnMut(u64, u64),
 ) -> Result<(), SnapshotError> {
-    let (report, mut stage) = act_out(path, true, progress)?;
-    let history = stage.device.pool.listener::<Log>().map(std::mem::take).unwrap_or_default();
-    let device = &stage.device;
+    let (report, mut target) = replay_trace(path, true, progress)?;
+    let history = target.device.pool.listener::<Log>().map(std::mem::take).unwrap_or_default();
+    let device = &target.device;
     let stack = |site| {
         let lines =
             device.history().into_iter().flat_map(|it| it.tracker.stacks().lines(SiteId(site)));
@@ -48,11 +48,11 @@ pub fn export_trace(
         lines.map(line).collect()
     };
     let index = match device.name {
-        DeviceName::Cuda(index) if index < MOST_DEVICES => index,
+        DeviceName::Cuda(index) if index < MAX_DEVICES => index,
         _ => 0,
     };
     let segments = device.pool.segments().collect();
-    write(&[Part { index, segments, history, stack: Box::new(stack) }], &report, out)
+    write(&[ExportedDevice { index, segments, history, stack: Box::new(stack) }], &report, out)
 }
 
 /// Writes the report's map of the segments. A report has no history.
@@ -65,8 +65,13 @@ pub fn export_report(report: &Report, out: &mut dyn Write) -> Result<(), Snapsho
             |site| table.sites.get(site as usize).map_or(Vec::new(), |it| table.stack(it).0);
         let mut segments: Vec<_> = map.segments.iter().map(view_of).collect();
         segments.sort_by_key(|segment| segment.address);
-        let index = index.filter(|&index| index < MOST_DEVICES).unwrap_or(0);
-        parts.push(Part { index, segments, history: Log::default(), stack: Box::new(stack) });
+        let index = index.filter(|&index| index < MAX_DEVICES).unwrap_or(0);
+        parts.push(ExportedDevice {
+            index,
+            segments,
+            history: Log::default(),
+            stack: Box::new(stack),
+        });
     }
     if parts.is_empty() {
         return Err(SnapshotError(
@@ -95,7 +100,11 @@ fn view_of(segment: &MappedSegment) -> SegmentView {
     SegmentView { address, size, stream, pool, small: size == 2 * MIB && !paged, paged, blocks }
 }
 
-fn write(parts: &[Part], report: &Report, out: &mut dyn Write) -> Result<(), SnapshotError> {
+fn write(
+    parts: &[ExportedDevice],
+    report: &Report,
+    out: &mut dyn Write,
+) -> Result<(), SnapshotError> {
     let carried = Report { excerpts: Vec::new(), ..report.clone() };
     let mut exporter = Exporter::default();
     let mut pickle = Pickler::new(out);
@@ -127,7 +136,7 @@ struct Exporter {
 }
 
 impl Exporter {
-    fn frames(&mut self, pickle: &mut Pickler, part: &Part, site: u32) -> io::Result<()> {
+    fn frames(&mut self, pickle: &mut Pickler, part: &ExportedDevice, site: u32) -> io::Result<()> {
         pickle.text("frames");
         if let Some(&memo) = self.stacks.get(&(part.index, site)) {
             pickle.again(memo);
@@ -152,7 +161,7 @@ impl Exporter {
     fn entry(
         &mut self,
         pickle: &mut Pickler,
-        part: &Part,
+        part: &ExportedDevice,
         entry: &(Change, SiteId, u64),
     ) -> io::Result<()> {
         let &(Change { action, address, size, stream, pool }, site, milliseconds) = entry;
@@ -171,7 +180,7 @@ impl Exporter {
     fn segment(
         &mut self,
         pickle: &mut Pickler,
-        part: &Part,
+        part: &ExportedDevice,
         segment: &SegmentView,
     ) -> io::Result<()> {
         let sum = |of: fn(&BlockView) -> u64, states: &[State]| {

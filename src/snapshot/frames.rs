@@ -4,7 +4,7 @@ use super::values::Values;
 use crate::track::{Function, Role};
 
 /// C++ names reach many kilobytes.
-const LONGEST_NAME: usize = 1024;
+const MAX_NAME: usize = 1024;
 const NATIVE_ENDINGS: [&str; 14] =
     ["c", "cc", "cpp", "cxx", "h", "hpp", "cu", "cuh", "S", "inc", "tcc", "so", "dll", "pyd"];
 const LIBRARY_PARTS: [&str; 5] =
@@ -47,7 +47,7 @@ pub enum Meaning {
 }
 
 fn shortened(text: &str) -> String {
-    text.chars().take(LONGEST_NAME).collect()
+    text.chars().take(MAX_NAME).collect()
 }
 
 fn path(file: &str) -> String {

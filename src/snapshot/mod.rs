@@ -24,15 +24,15 @@ pub use frames::role;
 use crate::report::Report;
 use crate::trace::TraceError;
 use crate::units::{GIB, MIB, size};
-use crate::util::unpack::{self, Watched};
+use crate::util::unpack::{self, CountingReader};
 use std::cell::Cell;
 use std::io;
 use std::path::Path;
 
 /// Of the pickle, after any unpacking.
-const LARGEST: u64 = 8 * GIB;
+const MAX_PICKLE: u64 = 8 * GIB;
 /// Beyond its first bytes, a file may unpack to this many times its size.
-const MOST_PACKED: u64 = 500;
+const MAX_RATIO: u64 = 500;
 const FIRST_BYTES: u64 = 64 * MIB;
 
 /// One line, which follows the file's name.
@@ -55,21 +55,21 @@ pub fn is_snapshot(head: &[u8]) -> bool {
 /// file's bytes are done, and of how many.
 pub fn report(path: &Path, progress: &mut dyn FnMut(u64, u64)) -> Result<Report, SnapshotError> {
     let too_large =
-        format!("it is larger than {}; record with a smaller max_entries", size(LARGEST));
-    if path.metadata().is_ok_and(|file| file.len() > LARGEST) {
+        format!("it is larger than {}; record with a smaller max_entries", size(MAX_PICKLE));
+    if path.metadata().is_ok_and(|file| file.len() > MAX_PICKLE) {
         return Err(SnapshotError(too_large));
     }
     let (packed, excess) = (Cell::new(0), Cell::new(None));
     let file = unpack::open(path, progress).map_err(TraceError::from)?;
-    let file = Watched::new(file, |done| {
+    let file = CountingReader::new(file, |done| {
         packed.set(done);
         Ok(())
     });
-    let source = Watched::new(unpack::unpacked(file).map_err(TraceError::from)?, |done| {
+    let source = CountingReader::new(unpack::unpacked(file).map_err(TraceError::from)?, |done| {
         excess.set(Some(match done {
-            _ if done > LARGEST => too_large.clone(),
-            _ if done > FIRST_BYTES + MOST_PACKED * packed.get() => {
-                format!("it unpacks to over {MOST_PACKED} times its size, which no snapshot does")
+            _ if done > MAX_PICKLE => too_large.clone(),
+            _ if done > FIRST_BYTES + MAX_RATIO * packed.get() => {
+                format!("it unpacks to over {MAX_RATIO} times its size, which no snapshot does")
             }
             _ => return Ok(()),
         }));
@@ -78,6 +78,6 @@ pub fn report(path: &Path, progress: &mut dyn FnMut(u64, u64)) -> Result<Report,
     let (top, values) =
         pickle::read(source).map_err(|why| excess.take().map_or(why, SnapshotError))?;
     let mut report = diagnosis::diagnose(path, top, &values)?;
-    crate::replay::illustrate(&mut report);
+    crate::replay::add_excerpts(&mut report);
     Ok(report)
 }

@@ -5,22 +5,22 @@
 //! [`Value`], when it is stored or fetched from the memo. So a fetch never copies.
 
 use super::SnapshotError;
-use super::values::{Kind, MOST_DEPTH, Value, Values};
+use super::values::{MAX_DEPTH, Value, ValueKind, Values};
 use crate::units::{GIB, MIB, size};
 use std::io::{self, BufRead, BufReader, Read};
 
 pub const PROTO: u8 = 0x80;
 const NEWEST: u8 = 5;
-const LONGEST_TEXT: u64 = 64 * MIB;
-const MOST_MEMORY: u64 = 4 * GIB;
+const MAX_TEXT: u64 = 64 * MIB;
+const MAX_MEMORY: u64 = 4 * GIB;
 /// The memory is added up once in this many opcodes.
 const AUDIT: u64 = 1 << 12;
-const NOTHING: Value = Value::Thing(Kind::Other, 0);
+const NOTHING: Value = Value::Thing(ValueKind::Other, 0);
 
-type Outcome<T = ()> = Result<T, SnapshotError>;
+type Unpickled<T = ()> = Result<T, SnapshotError>;
 
 struct Open {
-    kind: Kind,
+    kind: ValueKind,
     items: Vec<Value>,
     memo: Option<usize>,
 }
@@ -35,7 +35,7 @@ struct Machine<R> {
     stack: Vec<Slot>,
     marks: Vec<usize>,
     /// For [`Kind::Open`], the number is a place in `stack`.
-    memo: Vec<(Kind, u32)>,
+    memo: Vec<(ValueKind, u32)>,
     values: Values,
     text: Vec<u8>,
     opcodes: u64,
@@ -55,7 +55,7 @@ fn unreadable(error: io::Error) -> SnapshotError {
 }
 
 /// The pickled value, and all that it refers to.
-pub fn read(source: impl Read) -> Outcome<(Value, Values)> {
+pub fn read(source: impl Read) -> Unpickled<(Value, Values)> {
     let source = BufReader::with_capacity(1 << 16, source);
     let (stack, marks, memo, values, text) = Default::default();
     let mut machine =
@@ -80,7 +80,7 @@ pub fn read(source: impl Read) -> Outcome<(Value, Values)> {
 
 impl<R: Read> Machine<R> {
     #[inline(always)]
-    fn bytes<const N: usize>(&mut self) -> Outcome<[u8; N]> {
+    fn bytes<const N: usize>(&mut self) -> Unpickled<[u8; N]> {
         let mut bytes = [0; N];
         self.source.read_exact(&mut bytes).map_err(unreadable)?;
         Ok(bytes)
@@ -88,13 +88,13 @@ impl<R: Read> Machine<R> {
 
     /// An unsigned number of `N` bytes.
     #[inline(always)]
-    fn number<const N: usize>(&mut self) -> Outcome<u64> {
+    fn number<const N: usize>(&mut self) -> Unpickled<u64> {
         let mut wide = [0; 8];
         wide[..N].copy_from_slice(&self.bytes::<N>()?);
         Ok(u64::from_le_bytes(wide))
     }
 
-    fn run(&mut self) -> Outcome<Value> {
+    fn run(&mut self) -> Unpickled<Value> {
         loop {
             self.opcodes += 1;
             if self.opcodes.is_multiple_of(AUDIT) {
@@ -128,22 +128,22 @@ impl<R: Read> Machine<R> {
     }
 
     /// The opcodes that make no closed value.
-    fn rearrange(&mut self, opcode: u8) -> Outcome {
+    fn rearrange(&mut self, opcode: u8) -> Unpickled {
         match opcode {
             0x94 => self.put(self.memo.len() as u64),
             b'q' => self.number::<1>().and_then(|at| self.put(at)),
             b'r' => self.number::<4>().and_then(|at| self.put(at)),
-            b']' | 0x8f => self.open(Kind::List),
-            b'}' => self.open(Kind::Dict),
-            b'(' if self.marks.len() == usize::from(MOST_DEPTH) => Err(Values::too_deep()),
+            b']' | 0x8f => self.open(ValueKind::List),
+            b'}' => self.open(ValueKind::Dict),
+            b'(' if self.marks.len() == usize::from(MAX_DEPTH) => Err(Values::too_deep()),
             b'(' => {
                 self.marks.push(self.stack.len());
                 Ok(())
             }
-            b'a' => self.last(1).and_then(|at| self.fill(Kind::List, at)),
-            b's' => self.last(2).and_then(|at| self.fill(Kind::Dict, at)),
-            b'e' | 0x90 => self.mark().and_then(|at| self.fill(Kind::List, at)),
-            b'u' => self.mark().and_then(|at| self.fill(Kind::Dict, at)),
+            b'a' => self.last(1).and_then(|at| self.fill(ValueKind::List, at)),
+            b's' => self.last(2).and_then(|at| self.fill(ValueKind::Dict, at)),
+            b'e' | 0x90 => self.mark().and_then(|at| self.fill(ValueKind::List, at)),
+            b'u' => self.mark().and_then(|at| self.fill(ValueKind::Dict, at)),
             0x95 => self.bytes::<8>().map(drop),
             b'c' | b'i' | 0x93 | 0x82..=0x84 | b'P' | b'Q' | b'R' | b'b' | b'o' | 0x81 | 0x92 => {
                 Err(SnapshotError(
@@ -155,33 +155,33 @@ impl<R: Read> Machine<R> {
     }
 
     #[cold]
-    fn audit(&self) -> Outcome {
+    fn audit(&self) -> Unpickled {
         let own = size_of_val(&self.stack[..]) + size_of_val(&self.memo[..]) + self.open_bytes;
-        if (own + self.values.bytes()) as u64 > MOST_MEMORY {
+        if (own + self.values.bytes()) as u64 > MAX_MEMORY {
             return Err(SnapshotError(format!(
                 "reading it would take more than {} of memory; record with a smaller max_entries",
-                size(MOST_MEMORY)
+                size(MAX_MEMORY)
             )));
         }
         Ok(())
     }
 
-    fn read_text(&mut self, length: u64) -> Outcome {
-        if length > LONGEST_TEXT {
-            return Err(damaged(&format!("one value is longer than {}", size(LONGEST_TEXT))));
+    fn read_text(&mut self, length: u64) -> Unpickled {
+        if length > MAX_TEXT {
+            return Err(damaged(&format!("one value is longer than {}", size(MAX_TEXT))));
         }
         self.text.resize(length as usize, 0);
         self.source.read_exact(&mut self.text).map_err(unreadable)
     }
 
-    fn string(&mut self, length: u64) -> Outcome<Value> {
+    fn string(&mut self, length: u64) -> Unpickled<Value> {
         self.read_text(length)?;
         let value = self.values.intern_text(&String::from_utf8_lossy(&self.text));
         if length > AUDIT { self.audit().map(|()| value) } else { Ok(value) }
     }
 
     /// Negative numbers wrap, as they did in the C++ that wrote them. Larger ones saturate.
-    fn long(&mut self, length: u64) -> Outcome<Value> {
+    fn long(&mut self, length: u64) -> Unpickled<Value> {
         self.read_text(length)?;
         let fill = if self.text.last().is_some_and(|&top| top >= 0x80) { 0xff } else { 0 };
         let mut low = [fill; 8];
@@ -191,31 +191,33 @@ impl<R: Read> Machine<R> {
     }
 
     /// Where the last `count` values start.
-    fn last(&self, count: u8) -> Outcome<usize> {
+    fn last(&self, count: u8) -> Unpickled<usize> {
         let start = self.stack.len().checked_sub(count.into());
         start.ok_or_else(|| damaged("a value is missing"))
     }
 
-    fn mark(&mut self) -> Outcome<usize> {
+    fn mark(&mut self) -> Unpickled<usize> {
         let start = self.marks.pop().filter(|&start| start <= self.stack.len());
         start.ok_or_else(|| damaged("a container has no start"))
     }
 
-    fn open(&mut self, kind: Kind) -> Outcome {
+    fn open(&mut self, kind: ValueKind) -> Unpickled {
         self.open_bytes += size_of::<Open>();
         self.stack.push(Slot::Open(Box::new(Open { kind, items: Vec::new(), memo: None })));
         Ok(())
     }
 
     #[inline(always)]
-    fn close(&mut self, at: usize) -> Outcome<Value> {
+    fn close(&mut self, at: usize) -> Unpickled<Value> {
         let open = match &self.stack[at] {
             Slot::Closed(value) => return Ok(*value),
             Slot::Open(open) => open,
         };
         let value = self.values.add(open.kind, &open.items)?;
         self.open_bytes -= size_of::<Open>() + size_of_val(&open.items[..]);
-        if let Some(memo) = open.memo.filter(|&memo| self.memo[memo] == (Kind::Open, at as u32)) {
+        if let Some(memo) =
+            open.memo.filter(|&memo| self.memo[memo] == (ValueKind::Open, at as u32))
+        {
             self.memo[memo] = value.thing();
         }
         self.stack[at] = Slot::Closed(value);
@@ -223,7 +225,7 @@ impl<R: Read> Machine<R> {
     }
 
     /// Moves the values from `start` on to `items`.
-    fn collect(&mut self, start: usize, items: &mut Vec<Value>) -> Outcome {
+    fn collect(&mut self, start: usize, items: &mut Vec<Value>) -> Unpickled {
         items.reserve(self.stack.len() - start);
         for at in start..self.stack.len() {
             items.push(self.close(at)?);
@@ -232,25 +234,25 @@ impl<R: Read> Machine<R> {
         Ok(())
     }
 
-    fn tuple(&mut self, start: usize) -> Outcome<Value> {
+    fn tuple(&mut self, start: usize) -> Unpickled<Value> {
         let mut items = Vec::new();
         self.collect(start, &mut items)?;
-        self.values.add(Kind::List, &items)
+        self.values.add(ValueKind::List, &items)
     }
 
     /// Adds the values from `start` on to the container before them.
-    fn fill(&mut self, kind: Kind, start: usize) -> Outcome {
+    fn fill(&mut self, kind: ValueKind, start: usize) -> Unpickled {
         let mut items = std::mem::take(&mut self.container(kind, start)?.items);
         self.open_bytes += (self.stack.len() - start) * size_of::<Value>();
         self.collect(start, &mut items)?;
-        if kind == Kind::Dict && !items.len().is_multiple_of(2) {
+        if kind == ValueKind::Dict && !items.len().is_multiple_of(2) {
             return Err(damaged("a key has no value"));
         }
         self.container(kind, start)?.items = items;
         Ok(())
     }
 
-    fn container(&mut self, kind: Kind, start: usize) -> Outcome<&mut Open> {
+    fn container(&mut self, kind: ValueKind, start: usize) -> Unpickled<&mut Open> {
         match self.stack[..start].last_mut() {
             Some(Slot::Open(open)) if open.kind == kind => Ok(open),
             _ => Err(damaged("items have no container, or one that contains itself")),
@@ -258,15 +260,15 @@ impl<R: Read> Machine<R> {
     }
 
     #[inline(always)]
-    fn get(&mut self, index: u64) -> Outcome<Value> {
+    fn get(&mut self, index: u64) -> Unpickled<Value> {
         match self.memo.get(index as usize) {
-            Some(&(Kind::Open, at)) => self.close(at as usize),
+            Some(&(ValueKind::Open, at)) => self.close(at as usize),
             Some(&(kind, number)) => Ok(Value::Thing(kind, number)),
             None => Err(damaged("it refers to a value that it has not given")),
         }
     }
 
-    fn put(&mut self, index: u64) -> Outcome {
+    fn put(&mut self, index: u64) -> Unpickled {
         if index > self.opcodes {
             return Err(damaged("it numbers more values than it has given"));
         }
@@ -274,7 +276,7 @@ impl<R: Read> Machine<R> {
         let thing = match &mut self.stack[at] {
             Slot::Open(open) if open.memo.is_none() => {
                 open.memo = Some(index);
-                (Kind::Open, at as u32)
+                (ValueKind::Open, at as u32)
             }
             _ => self.close(at)?.thing(),
         };

@@ -4,34 +4,34 @@ use super::SnapshotError;
 use super::contents::BEYOND;
 use super::requests::Requests;
 use super::start::Start;
-use super::values::{Entry, Values};
+use super::values::{HistoryEntry, Values};
 use crate::driver::Address;
-use crate::pool::import::{Layout, Owner};
+use crate::pool::import::{ImportedLayout, Owner};
 use crate::pool::{Action, State, Tag};
-use crate::replay::{ROOMY, Stage};
-use crate::trace::{Calls, MOST_LIVE, Room};
+use crate::replay::{ROOMY, ReplayDevice};
+use crate::trace::{Calls, MAX_LIVE, Room};
 use crate::track::{Models, Signal, SiteId};
 use crate::units::{MIB, size};
 use rustc_hash::FxHashMap;
 
 /// A report keeps this many errors from each end. Each costs a visit to every block.
 const ERRORS_AT_EACH_END: usize = 4;
-const MOST_RESERVED: u64 = 4 * MOST_LIVE;
-const MOST_OWNERS: usize = 1 << 12;
+const MAX_RESERVED: u64 = 4 * MAX_LIVE;
+const MAX_OWNERS: usize = 1 << 12;
 
-pub struct Player<'a> {
-    pub stage: Stage,
+pub struct SnapshotReplayer<'a> {
+    pub target: ReplayDevice,
     pub values: &'a Values,
     pub calls: &'a Calls,
     pub requests: Requests,
     pub start: &'a Start<'a>,
     pub is_expandable: bool,
-    pub state: Progress,
+    pub state: ReplayState,
 }
 
 #[derive(Default)]
-pub struct Progress {
-    layout: Layout,
+pub struct ReplayState {
+    layout: ImportedLayout,
     /// By the file's address: where the block lies, its size, and whether it is live.
     blocks: FxHashMap<Address, (Address, u64, bool)>,
     /// How much has been put beyond all addresses.
@@ -43,9 +43,9 @@ pub struct Progress {
     pub was_capped: bool,
 }
 
-impl Player<'_> {
+impl SnapshotReplayer<'_> {
     /// `marks` are the places of the requests that begin a step, if the stacks cannot tell.
-    pub fn play(&mut self, marks: &[usize]) -> Result<(), SnapshotError> {
+    pub fn replay(&mut self, marks: &[usize]) -> Result<(), SnapshotError> {
         let (start, values) = (self.start, self.values);
         self.set_up()?;
         let entries = || start.history.iter().map(|&at| &values.entries[at as usize]);
@@ -53,7 +53,7 @@ impl Player<'_> {
         let mut marks = marks.iter().peekable();
         for (at, entry) in entries().enumerate() {
             if marks.next_if_eq(&&at).is_some() {
-                self.stage.signal(&Signal::Step);
+                self.target.signal(&Signal::Step);
             }
             let range = (entry.address, entry.size);
             match entry.action {
@@ -68,7 +68,7 @@ impl Player<'_> {
                     self.add_segment(range, owner, entry.action == Action::Map)?
                 }
                 Action::SegmentFree | Action::Unmap => {
-                    self.state.layout.remove_segment(&mut self.stage.device.pool, range);
+                    self.state.layout.remove_segment(&mut self.target.device.pool, range);
                 }
                 _ => {
                     let site = SiteId(self.request(entry).site);
@@ -85,29 +85,29 @@ impl Player<'_> {
 
     fn set_up(&mut self) -> Result<(), SnapshotError> {
         let start = self.start;
-        self.stage.starts_late = !start.blocks.is_empty();
+        self.target.starts_late = !start.blocks.is_empty();
         for (&address, &(end, owner)) in &start.segments.0 {
             self.add_segment((address, end - address), owner, self.is_expandable)?;
         }
         for (at, &(address, stream, block)) in start.blocks.iter().enumerate() {
             let caller = self.calls.earlier_caller(self.requests.earlier[at].into());
-            let tag = self.stage.request(block.requested, &caller);
+            let tag = self.target.request(block.requested, &caller);
             self.place(address, stream, (block.size, block.requested), tag, false)?;
             if block.state == State::Pending {
                 self.free(address, false);
             }
         }
         if let Some((peak, reserved, error)) = start.first_error(self.values) {
-            self.stage.room = Some(self.room(error, reserved.min(ROOMY), peak.min(ROOMY)));
+            self.target.room = Some(self.room(error, reserved.min(ROOMY), peak.min(ROOMY)));
         }
         Ok(())
     }
 
-    fn request(&mut self, entry: &Entry) -> Tag {
+    fn request(&mut self, entry: &HistoryEntry) -> Tag {
         let request = self.requests.later[self.state.requests_made];
         self.state.requests_made += 1;
         let models = Models { outermost: request.model.into(), innermost: request.layer.into() };
-        self.stage.request(entry.size, &self.calls.caller(request.call.into(), models))
+        self.target.request(entry.size, &self.calls.caller(request.call.into(), models))
     }
 
     fn add_segment(
@@ -116,18 +116,18 @@ impl Player<'_> {
         owner: Owner,
         joins: bool,
     ) -> Result<(), SnapshotError> {
-        let pool = &mut self.stage.device.pool;
+        let pool = &mut self.target.device.pool;
         self.state.layout.add_segment(pool, range, owner, joins);
-        if self.state.layout.kinds(pool) > MOST_OWNERS {
+        if self.state.layout.kinds(pool) > MAX_OWNERS {
             return Err(SnapshotError(format!(
-                "a device has more than {MOST_OWNERS} streams and pools"
+                "a device has more than {MAX_OWNERS} streams and pools"
             )));
         }
-        self.state.peak_reserved = self.state.peak_reserved.max(self.stage.reserved());
-        if self.state.peak_reserved > MOST_RESERVED {
+        self.state.peak_reserved = self.state.peak_reserved.max(self.target.reserved());
+        if self.state.peak_reserved > MAX_RESERVED {
             return Err(SnapshotError(format!(
                 "a device has more than {} reserved, which no card holds",
-                size(MOST_RESERVED)
+                size(MAX_RESERVED)
             )));
         }
         Ok(())
@@ -144,19 +144,19 @@ impl Player<'_> {
         is_timely: bool,
     ) -> Result<(), SnapshotError> {
         self.free(address, true);
-        let pool = &mut self.stage.device.pool;
+        let pool = &mut self.target.device.pool;
         let size = if size == 0 { pool.policy().block_size(requested) } else { size };
         let by_policy = is_timely && !self.is_expandable;
         let mut block = self.state.layout.place(pool, (address, size), requested, tag, by_policy);
         if block.is_none() {
-            let range = (BEYOND + MOST_LIVE + self.state.beyond, size);
+            let range = (BEYOND + MAX_LIVE + self.state.beyond, size);
             self.state.beyond = (self.state.beyond + size) % BEYOND;
             self.add_segment(range, Owner { stream, pool: None }, false)?;
             block =
-                self.state.layout.place(&mut self.stage.device.pool, range, requested, tag, false);
+                self.state.layout.place(&mut self.target.device.pool, range, requested, tag, false);
         }
         if let Some(block) = block {
-            self.stage.device.import_block(&block);
+            self.target.device.import_block(&block);
             self.state.blocks.insert(address, (block.address, block.size, true));
         }
         Ok(())
@@ -164,7 +164,7 @@ impl Player<'_> {
 
     fn free(&mut self, address: Address, is_reusable: bool) {
         let Some((place, size, is_live)) = self.state.blocks.get_mut(&address) else { return };
-        let (device, range) = (&mut self.stage.device, (*place, *size));
+        let (device, range) = (&mut self.target.device, (*place, *size));
         if std::mem::take(is_live)
             && let Ok((block, _)) = device.pool.begin_wait(range.0)
         {
@@ -181,8 +181,8 @@ impl Player<'_> {
 
     /// The file has only the card's free bytes. If a new segment would have fitted in them, a limit
     /// was in the way, and lay no lower than what the job had been allowed.
-    fn room(&mut self, error: &Entry, reserved: u64, peak: u64) -> Room {
-        let (free, policy) = (error.address.min(ROOMY), self.stage.device.pool.policy());
+    fn room(&mut self, error: &HistoryEntry, reserved: u64, peak: u64) -> Room {
+        let (free, policy) = (error.address.min(ROOMY), self.target.device.pool.policy());
         let needed = policy.segment_size(error.size.clamp(1, ROOMY << 1));
         // A driver keeps a little of what it calls free.
         let is_capped = free >= needed + 64 * MIB;
@@ -191,10 +191,10 @@ impl Player<'_> {
         Room { total: reserved + free, outside: 0, limit }
     }
 
-    fn refuse(&mut self, entry: &Entry, site: SiteId) {
-        self.stage.room = Some(self.room(entry, self.stage.reserved(), self.state.peak_reserved));
+    fn refuse(&mut self, entry: &HistoryEntry, site: SiteId) {
+        self.target.room = Some(self.room(entry, self.target.reserved(), self.state.peak_reserved));
         let owner = Owner { stream: entry.stream, pool: self.values.pool_of(entry).flatten() };
         let time = (entry.time > 0).then_some((entry.time / 1000) as f64 / 1000.0);
-        self.stage.refuse(entry.size.clamp(1, 1 << 60), owner, site, time);
+        self.target.refuse(entry.size.clamp(1, 1 << 60), owner, site, time);
     }
 }

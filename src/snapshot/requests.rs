@@ -6,7 +6,7 @@
 
 use super::callers::Callers;
 use super::start::Start;
-use super::values::{Entry, Values};
+use super::values::{HistoryEntry, Values};
 use crate::pool::Action;
 use crate::units::{KIB, MIB};
 use rustc_hash::FxHashMap;
@@ -17,10 +17,10 @@ const PLAIN_WORKSPACE: u64 = 8 * MIB + 128 * KIB;
 const OTHER_WORKSPACES: [u64; 2] = [32 * MIB, MIB];
 /// A pattern that comes less often than this is within one call.
 const FEWEST_CALLS: usize = 8;
-const MOST_LAYERS: usize = 128;
+const MAX_LAYERS: usize = 128;
 
 #[derive(Clone, Copy)]
-pub struct Request {
+pub struct FileRequest {
     pub call: u32,
     /// Stands for the model and the line that calls it. 0 is none.
     pub place: u32,
@@ -49,7 +49,7 @@ pub struct Requests {
     /// The calls of the blocks that are live at the start.
     pub earlier: Vec<u32>,
     /// One for each allocation and each error.
-    pub later: Vec<Request>,
+    pub later: Vec<FileRequest>,
 }
 
 impl Requests {
@@ -62,7 +62,8 @@ impl Requests {
         }
         let mut entries = start.history.iter().map(|&at| &values.entries[at as usize]).peekable();
         let mut previous = None;
-        while let Some(&Entry { action, address, stack, stream, size, .. }) = entries.next() {
+        while let Some(&HistoryEntry { action, address, stack, stream, size, .. }) = entries.next()
+        {
             if !matches!(action, Action::Allocate | Action::OutOfMemory) {
                 continue;
             }
@@ -79,7 +80,7 @@ impl Requests {
     }
 }
 
-fn tell_layers_apart(requests: &mut [Request], callers: &Callers) {
+fn tell_layers_apart(requests: &mut [FileRequest], callers: &Callers) {
     let mut placed: Vec<_> = requests.iter_mut().filter(|it| !it.is_workspace).collect();
     let mut visits = FxHashMap::<u32, usize>::default();
     for run in placed.chunk_by(|a, b| a.place == b.place) {
@@ -91,7 +92,7 @@ fn tell_layers_apart(requests: &mut [Request], callers: &Callers) {
         let is_of_calls = |&period: &usize| {
             // A stack of equal layers repeats too. A job comes back to such a model many times.
             let may_be_layers = callers.share_a_layer_call(&calls[..period]);
-            let is_seldom = visits[&run[0].place] <= 2 || calls.len() / period > MOST_LAYERS;
+            let is_seldom = visits[&run[0].place] <= 2 || calls.len() / period > MAX_LAYERS;
             !may_be_layers || (period > 1 && is_seldom)
         };
         let period = period(&calls).filter(is_of_calls);

@@ -1,7 +1,7 @@
 //! How things stood when a device's history began. The snapshot shows only how they ended.
 
 use super::contents::DeviceContents;
-use super::values::{Block, Entry, Values};
+use super::values::{FileBlock, HistoryEntry, Values};
 use crate::driver::Address;
 use crate::pool::import::Owner;
 use crate::pool::{Action, State};
@@ -36,7 +36,7 @@ impl Ranges {
 
     /// The owner of the segment that an entry is about. Older releases do not name its pool, which
     /// is then that of the segment that lies there in the end.
-    pub fn owner_of(&self, entry: &Entry, values: &Values) -> Owner {
+    pub fn owner_of(&self, entry: &HistoryEntry, values: &Values) -> Owner {
         let there = self.0.range(..=entry.address).next_back().map(|(_, range)| range);
         let there = there.filter(|(end, it)| entry.address < *end && it.stream == entry.stream);
         let pool = values.pool_of(entry).unwrap_or(there.and_then(|(_, owner)| owner.pool));
@@ -51,7 +51,7 @@ pub struct Start<'a> {
     pub segments: Ranges,
     pub last_segments: Ranges,
     /// With its address and stream. The size of one that the history frees is 0: it is not known.
-    pub blocks: Vec<(Address, u64, Block)>,
+    pub blocks: Vec<(Address, u64, FileBlock)>,
     /// Whether the history says when freed blocks became reusable.
     pub has_completions: bool,
 }
@@ -68,7 +68,7 @@ impl<'a> Start<'a> {
     fn given(device: &DeviceContents, history: &'a [u32], values: &Values) -> Self {
         let entries = || history.iter().map(|&at| &values.entries[at as usize]);
         let (mut states, mut blocks, mut slips) = (FxHashMap::default(), Vec::new(), 0);
-        for &Entry { action, address, size: requested, stream, .. } in entries() {
+        for &HistoryEntry { action, address, size: requested, stream, .. } in entries() {
             let now = match action {
                 Action::Allocate => State::Live,
                 Action::FreeRequested => State::Pending,
@@ -78,7 +78,7 @@ impl<'a> Start<'a> {
             match (states.insert(address, now), now) {
                 // The stack of such an entry is that of the free, not of the allocation.
                 (None, State::Pending | State::Free) => {
-                    let block = Block { size: 0, requested, state: State::Live, stack: 0 };
+                    let block = FileBlock { size: 0, requested, state: State::Live, stack: 0 };
                     blocks.push((address, stream, block))
                 }
                 (Some(State::Free), State::Pending) => slips += 1,
@@ -123,7 +123,7 @@ impl<'a> Start<'a> {
     }
 
     /// The most that was reserved up to the first error, what was reserved then, and that error.
-    pub fn first_error<'v>(&self, values: &'v Values) -> Option<(u64, u64, &'v Entry)> {
+    pub fn first_error<'v>(&self, values: &'v Values) -> Option<(u64, u64, &'v HistoryEntry)> {
         let sizes = self.segments.0.iter().map(|(start, (end, _))| end - start);
         let mut reserved = sizes.fold(0, u64::saturating_add);
         let mut peak = reserved;

@@ -1,6 +1,6 @@
 //! Finding steps in a history that has no Python stacks.
 
-use super::values::{Entry, Kind, Value, Values};
+use super::values::{HistoryEntry, Value, ValueKind, Values};
 use crate::pool::Action;
 use rustc_hash::FxHashMap;
 
@@ -13,18 +13,19 @@ const MARKS: [(&str, &str); 2] = [("ProfilerStep#", "START"), ("Optimizer.step#"
 pub fn annotated_times(top: Value, values: &Values) -> FxHashMap<u64, Vec<u64>> {
     let all = values.field(top, "external_annotations").and_then(|all| values.list(all));
     let (mut times, mut names) = (FxHashMap::<_, Vec<_>>::default(), FxHashMap::default());
-    for (prefix, stage) in MARKS {
+    for (prefix, target) in MARKS {
         for &annotation in all.unwrap_or_default() {
             let field = |name| values.field(annotation, name);
             let text = |name| values.text(field(name)?);
             let number = |name| field(name).and_then(Value::number);
-            if text("stage") != Some(stage)
+            if text("stage") != Some(target)
                 || !text("name").is_some_and(|it| it.starts_with(prefix))
             {
                 continue;
             }
             // Of several optimizers, the first counts. The profiler numbers its steps.
-            let name = field("name").and_then(|it| it.of(Kind::Text)).filter(|_| stage == "END");
+            let name =
+                field("name").and_then(|it| it.of(ValueKind::Text)).filter(|_| target == "END");
             let device = number("device").unwrap_or(0);
             if *names.entry(device).or_insert(name) == name {
                 times.entry(device).or_default().extend(number("time_us"));
@@ -36,7 +37,7 @@ pub fn annotated_times(top: Value, values: &Values) -> FxHashMap<u64, Vec<u64>> 
 }
 
 /// The places of the requests that begin a step, by the first request after each of `times`.
-pub fn by_times<'a>(entries: impl Iterator<Item = &'a Entry>, times: &[u64]) -> Vec<usize> {
+pub fn by_times<'a>(entries: impl Iterator<Item = &'a HistoryEntry>, times: &[u64]) -> Vec<usize> {
     let (mut places, mut passed) = (Vec::new(), None);
     for (at, entry) in entries.enumerate().filter(|(_, entry)| entry.action == Action::Allocate) {
         let now = times.partition_point(|&time| time <= entry.time);
@@ -48,7 +49,7 @@ pub fn by_times<'a>(entries: impl Iterator<Item = &'a Entry>, times: &[u64]) -> 
 }
 
 /// Likewise, by the pair of successive sizes that comes round most often at even intervals.
-pub fn by_sizes<'a>(entries: impl Iterator<Item = &'a Entry>) -> Vec<usize> {
+pub fn by_sizes<'a>(entries: impl Iterator<Item = &'a HistoryEntry>) -> Vec<usize> {
     let requests: Vec<_> =
         entries.enumerate().filter(|(_, it)| it.action == Action::Allocate).collect();
     let mut turns = FxHashMap::<_, Vec<usize>>::default();

@@ -8,10 +8,10 @@ use std::hash::Hash;
 use std::rc::Rc;
 
 /// A snapshot's own containers lie 7 deep.
-pub const MOST_DEPTH: u8 = 64;
+pub const MAX_DEPTH: u8 = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum ValueKind {
     /// `None`, a float, or an entry of no interest.
     Other,
     Text,
@@ -22,8 +22,8 @@ pub enum Kind {
     Pair,
     Frame,
     Stack,
-    Block,
-    Entry,
+    FileBlock,
+    HistoryEntry,
     /// Only in the memo: a container that is still being filled.
     Open,
 }
@@ -32,19 +32,19 @@ pub enum Kind {
 pub enum Value {
     Number(u64),
     /// With its place in the table of its kind.
-    Thing(Kind, u32),
+    Thing(ValueKind, u32),
 }
 
 impl Value {
     /// No pickler remembers numbers.
-    pub fn thing(self) -> (Kind, u32) {
+    pub fn thing(self) -> (ValueKind, u32) {
         match self {
             Self::Thing(kind, at) => (kind, at),
-            Self::Number(_) => (Kind::Other, 0),
+            Self::Number(_) => (ValueKind::Other, 0),
         }
     }
 
-    pub fn of(self, wanted: Kind) -> Option<u32> {
+    pub fn of(self, wanted: ValueKind) -> Option<u32> {
         Some(self.thing()).filter(|(kind, _)| *kind == wanted).map(|(_, at)| at)
     }
 
@@ -85,7 +85,7 @@ impl<T: ?Sized + Hash + Eq> Table<T> {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Entry {
+pub struct HistoryEntry {
     pub action: Action,
     /// For an error, the card's free bytes.
     pub address: u64,
@@ -98,7 +98,7 @@ pub struct Entry {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Block {
+pub struct FileBlock {
     pub size: u64,
     pub requested: u64,
     pub state: State,
@@ -111,8 +111,8 @@ pub struct Values {
     pub frames: Table<[u32]>,
     /// Places in `frames`, innermost first. The first stack is the empty one.
     pub stacks: Table<[u32]>,
-    pub entries: Vec<Entry>,
-    pub blocks: Vec<Block>,
+    pub entries: Vec<HistoryEntry>,
+    pub blocks: Vec<FileBlock>,
     pairs: Table<[u64]>,
     /// The items of all other containers. A dictionary's alternate between keys and values.
     items: Vec<Value>,
@@ -145,7 +145,7 @@ pub const ACTIONS: [(&str, Action); 8] = [
 
 impl Values {
     pub fn too_deep() -> SnapshotError {
-        SnapshotError(format!("its containers are nested more than {MOST_DEPTH} deep"))
+        SnapshotError(format!("its containers are nested more than {MAX_DEPTH} deep"))
     }
 
     /// Roughly what it takes in memory.
@@ -161,17 +161,18 @@ impl Values {
     }
 
     pub fn intern_text(&mut self, text: &str) -> Value {
-        Value::Thing(Kind::Text, self.texts.number(text))
+        Value::Thing(ValueKind::Text, self.texts.number(text))
     }
 
-    pub fn add(&mut self, kind: Kind, items: &[Value]) -> Result<Value, SnapshotError> {
-        let known = if kind == Kind::Dict { self.record(items) } else { self.sequence(items) };
+    pub fn add(&mut self, kind: ValueKind, items: &[Value]) -> Result<Value, SnapshotError> {
+        let known = if kind == ValueKind::Dict { self.record(items) } else { self.sequence(items) };
         if let Some((kind, at)) = known {
             return Ok(Value::Thing(kind, at));
         }
-        let inner = items.iter().filter_map(|item| item.of(Kind::List).or(item.of(Kind::Dict)));
+        let inner =
+            items.iter().filter_map(|item| item.of(ValueKind::List).or(item.of(ValueKind::Dict)));
         let depth = 1 + inner.map(|at| self.containers[at as usize].2).max().unwrap_or(0);
-        if depth > MOST_DEPTH {
+        if depth > MAX_DEPTH {
             return Err(Self::too_deep());
         }
         self.containers.push((self.items.len(), self.items.len() + items.len(), depth));
@@ -179,27 +180,27 @@ impl Values {
         Ok(Value::Thing(kind, self.containers.len() as u32 - 1))
     }
 
-    fn sequence(&mut self, items: &[Value]) -> Option<(Kind, u32)> {
+    fn sequence(&mut self, items: &[Value]) -> Option<(ValueKind, u32)> {
         if let &[Value::Number(first), Value::Number(second)] = items {
-            return Some((Kind::Pair, self.pairs.number(&[first, second])));
+            return Some((ValueKind::Pair, self.pairs.number(&[first, second])));
         }
         self.scratch.clear();
-        self.scratch.extend(items.iter().map_while(|item| item.of(Kind::Frame)));
+        self.scratch.extend(items.iter().map_while(|item| item.of(ValueKind::Frame)));
         (self.scratch.len() == items.len())
-            .then(|| (Kind::Stack, self.stacks.number(&self.scratch)))
+            .then(|| (ValueKind::Stack, self.stacks.number(&self.scratch)))
     }
 
     /// A dictionary that lacks a field of its kind stays a plain one.
-    fn record(&mut self, items: &[Value]) -> Option<(Kind, u32)> {
+    fn record(&mut self, items: &[Value]) -> Option<(ValueKind, u32)> {
         let field = |name| self.field_among(items, name);
         let number = |name| field(name)?.number();
-        let stack = || field("frames").and_then(|frames| frames.of(Kind::Stack));
+        let stack = || field("frames").and_then(|frames| frames.of(ValueKind::Stack));
         if let Some(name) = field("action").and_then(|action| self.text(action)) {
             let Some(&(_, action)) = ACTIONS.iter().find(|(known, _)| *known == name) else {
-                return Some((Kind::Other, 0));
+                return Some((ValueKind::Other, 0));
             };
             let is_error = action == Action::OutOfMemory;
-            let entry = Entry {
+            let entry = HistoryEntry {
                 action,
                 address: if is_error {
                     number("device_free").unwrap_or(0)
@@ -210,10 +211,10 @@ impl Values {
                 stream: number("stream").unwrap_or(0),
                 time: number("time_us").unwrap_or(0),
                 stack: stack().unwrap_or(0),
-                pool: field("pool_id").and_then(|pool| pool.of(Kind::Pair)),
+                pool: field("pool_id").and_then(|pool| pool.of(ValueKind::Pair)),
             };
             self.entries.push(entry);
-            return Some((Kind::Entry, self.entries.len() as u32 - 1));
+            return Some((ValueKind::HistoryEntry, self.entries.len() as u32 - 1));
         }
         if let Some(state) = field("state").and_then(|state| self.text(state)) {
             let state = match state {
@@ -226,17 +227,23 @@ impl Values {
             let old = |name| self.field(*self.list(field("history")?)?.first()?, name);
             let size = number("size")?;
             let requested = number("requested_size").or_else(|| old("real_size")?.number());
-            let stack = stack().or_else(|| old("frames")?.of(Kind::Stack)).unwrap_or(0);
-            self.blocks.push(Block { size, requested: requested.unwrap_or(size), state, stack });
-            return Some((Kind::Block, self.blocks.len() as u32 - 1));
+            let stack = stack().or_else(|| old("frames")?.of(ValueKind::Stack)).unwrap_or(0);
+            self.blocks.push(FileBlock {
+                size,
+                requested: requested.unwrap_or(size),
+                state,
+                stack,
+            });
+            return Some((ValueKind::FileBlock, self.blocks.len() as u32 - 1));
         }
-        let (file, name) = (field("filename")?.of(Kind::Text)?, field("name")?.of(Kind::Text)?);
+        let (file, name) =
+            (field("filename")?.of(ValueKind::Text)?, field("name")?.of(ValueKind::Text)?);
         let line = number("line").and_then(|line| line.try_into().ok()).unwrap_or(0);
-        Some((Kind::Frame, self.frames.number(&[file, name, line])))
+        Some((ValueKind::Frame, self.frames.number(&[file, name, line])))
     }
 
     pub fn text(&self, value: Value) -> Option<&str> {
-        Some(&self.texts.all[value.of(Kind::Text)? as usize])
+        Some(&self.texts.all[value.of(ValueKind::Text)? as usize])
     }
 
     fn items_of(&self, at: u32) -> &[Value] {
@@ -245,8 +252,8 @@ impl Values {
     }
 
     pub fn list(&self, value: Value) -> Option<&[Value]> {
-        let is_empty = value.of(Kind::Stack) == Some(0);
-        if is_empty { Some(&[]) } else { Some(self.items_of(value.of(Kind::List)?)) }
+        let is_empty = value.of(ValueKind::Stack) == Some(0);
+        if is_empty { Some(&[]) } else { Some(self.items_of(value.of(ValueKind::List)?)) }
     }
 
     /// Only a dictionary's first fields are looked at, so that a huge one costs no time.
@@ -256,7 +263,7 @@ impl Values {
     }
 
     pub fn field(&self, dict: Value, name: &str) -> Option<Value> {
-        self.field_among(self.items_of(dict.of(Kind::Dict)?), name)
+        self.field_among(self.items_of(dict.of(ValueKind::Dict)?), name)
     }
 
     /// `None` for the shared cache.
@@ -266,7 +273,7 @@ impl Values {
     }
 
     /// `None` if the entry does not say, as in older releases.
-    pub fn pool_of(&self, entry: &Entry) -> Option<Option<PoolId>> {
+    pub fn pool_of(&self, entry: &HistoryEntry) -> Option<Option<PoolId>> {
         entry.pool.map(|pair| self.pool(pair))
     }
 }

@@ -8,9 +8,9 @@ use rustc_hash::FxHashMap;
 use std::collections::hash_map::Entry;
 
 /// 2 GiB of operations. What follows them is left unread.
-pub const MOST_OPS: usize = 1 << 27;
+pub const MAX_OPS: usize = 1 << 27;
 /// Far beyond any card. It bounds the work of a replay, which makes every page.
-pub const MOST_LIVE: u64 = 2048 * GIB;
+pub const MAX_LIVE: u64 = 2048 * GIB;
 
 struct Refused {
     /// How many operations came before it.
@@ -61,7 +61,7 @@ impl Sink for Builder {
     }
 
     fn is_full(&self) -> bool {
-        self.ops.len() >= MOST_OPS
+        self.ops.len() >= MAX_OPS
     }
 
     fn allocate(&mut self, id: u64, Request { size, stream, pool }: Request) -> Checked {
@@ -166,7 +166,7 @@ fn tally(mut trace: Trace) -> Result<Trace, TraceError> {
                 (sizes[slot as usize], live, in_step) = (bytes, live.saturating_add(bytes), true);
                 trace.allocations += 1;
                 trace.peak_live = trace.peak_live.max(live);
-                if live > MOST_LIVE {
+                if live > MAX_LIVE {
                     return Err(TraceError(too_much(bytes)));
                 }
             }
@@ -180,7 +180,7 @@ fn tally(mut trace: Trace) -> Result<Trace, TraceError> {
 }
 
 pub fn too_much(bytes: u64) -> String {
-    let (bytes, most) = (size(bytes), size(MOST_LIVE));
+    let (bytes, most) = (size(bytes), size(MAX_LIVE));
     format!("a request for {bytes} takes the job past {most} at once, which no card holds")
 }
 
@@ -190,5 +190,5 @@ pub fn nothing_in_it(partial: Option<String>) -> TraceError {
 }
 
 pub fn too_many_events() -> String {
-    format!("only its first {} events are read", grouped(MOST_OPS as u64))
+    format!("only its first {} events are read", grouped(MAX_OPS as u64))
 }

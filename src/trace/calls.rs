@@ -15,20 +15,20 @@ const ROLES: [(&str, Role); 6] = [
 ];
 
 /// A function's number, a line, and the offset that orders the calls within the function.
-pub type Point = [u32; 3];
+pub type FrameDef = [u32; 3];
 
 /// Each list is outermost first. `inner` is as in [`Caller::inner_frames`].
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Call {
-    pub frames: Vec<Point>,
-    pub inner: Vec<Point>,
+pub struct CallDef {
+    pub frames: Vec<FrameDef>,
+    pub inner: Vec<FrameDef>,
     pub workspace: bool,
     pub grad_mode: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Holding {
+pub struct HolderDef {
     pub call: u32,
     pub kind: HolderKind,
     pub path: String,
@@ -40,9 +40,9 @@ pub struct Holding {
 #[serde(rename_all = "snake_case")]
 pub enum Definition {
     Function { file: String, name: String, role: String, library: bool },
-    Call(Call),
+    Call(CallDef),
     Phase(String),
-    Holder(Holding),
+    Holder(HolderDef),
 }
 
 impl Definition {
@@ -66,33 +66,33 @@ pub fn numbered<T>(items: &[T], number: u64) -> Option<&T> {
 #[derive(Default)]
 pub struct Calls {
     pub functions: Vec<Arc<Function>>,
-    pub calls: Vec<Call>,
+    pub calls: Vec<CallDef>,
 }
 
 impl Calls {
-    pub fn caller(&self, call: u64, models: Models) -> Recalled<'_> {
+    pub fn caller(&self, call: u64, models: Models) -> RecordedCaller<'_> {
         let known = numbered(&self.calls, call);
         let number = if known.is_some() { call } else { 0 };
-        Recalled { calls: self, call: known, number, models, is_timely: true }
+        RecordedCaller { calls: self, call: known, number, models, is_timely: true }
     }
 
     /// For a block from before the history. It has its site, and says nothing about the loops.
-    pub fn earlier_caller(&self, call: u64) -> Recalled<'_> {
-        Recalled { is_timely: false, ..self.caller(call, Models::default()) }
+    pub fn earlier_caller(&self, call: u64) -> RecordedCaller<'_> {
+        RecordedCaller { is_timely: false, ..self.caller(call, Models::default()) }
     }
 }
 
-pub struct Recalled<'a> {
+pub struct RecordedCaller<'a> {
     calls: &'a Calls,
-    call: Option<&'a Call>,
+    call: Option<&'a CallDef>,
     number: u64,
     models: Models,
     is_timely: bool,
 }
 
-impl Recalled<'_> {
-    fn resolve<'a>(&self, points: impl Iterator<Item = &'a Point>) -> Vec<Frame> {
-        let frame = |&[function, line, offset]: &Point| {
+impl RecordedCaller<'_> {
+    fn resolve<'a>(&self, points: impl Iterator<Item = &'a FrameDef>) -> Vec<Frame> {
+        let frame = |&[function, line, offset]: &FrameDef| {
             let function = numbered(&self.calls.functions, function.into())?.clone();
             Some(Frame { function, line, offset })
         };
@@ -100,7 +100,7 @@ impl Recalled<'_> {
     }
 }
 
-impl Caller for Recalled<'_> {
+impl Caller for RecordedCaller<'_> {
     fn fingerprint(&self) -> u64 {
         self.number << 1 | u64::from(self.is_timely)
     }
@@ -120,7 +120,7 @@ impl Caller for Recalled<'_> {
 
     fn context(&self) -> Context {
         let context =
-            |call: &Call| Context { workspace: call.workspace, grad_mode: call.grad_mode };
+            |call: &CallDef| Context { workspace: call.workspace, grad_mode: call.grad_mode };
         self.call.map(context).unwrap_or_default()
     }
 }

@@ -1,31 +1,31 @@
 //! Reading a trace's definitions: the functions, stacks, phases and holders that notes refer to.
 
-use super::calls::{Calls, Definition, Holding, role_named};
-use super::interner::{DEEPEST, MOST_FRAMES};
+use super::calls::{Calls, Definition, HolderDef, role_named};
+use super::interner::{MAX_DEPTH, MAX_FRAMES};
 use super::reading::Checked;
 use crate::track::Function;
 use crate::units::{MIB, size};
 
-const MOST_DEFINED: u64 = 512 * MIB;
-const LONGEST_NAME: usize = 4096;
+const MAX_DEFINED: u64 = 512 * MIB;
+const MAX_NAME: usize = 4096;
 
 /// What a trace has defined so far.
 #[derive(Default)]
-pub struct Glossary {
+pub struct Definitions {
     pub calls: Calls,
     pub phases: Vec<String>,
-    pub holders: Vec<Holding>,
+    pub holders: Vec<HolderDef>,
     bytes: u64,
 }
 
-impl Glossary {
+impl Definitions {
     /// A line of an unknown kind is passed over.
     pub fn add(&mut self, lines: &[u8]) -> Checked {
         self.bytes += lines.len() as u64;
-        if self.bytes > MOST_DEFINED || self.calls.calls.len() > MOST_FRAMES {
-            return Err(format!("its stacks take more than {}", size(MOST_DEFINED)));
+        if self.bytes > MAX_DEFINED || self.calls.calls.len() > MAX_FRAMES {
+            return Err(format!("its stacks take more than {}", size(MAX_DEFINED)));
         }
-        let cut = |text: String| text.chars().take(LONGEST_NAME).collect();
+        let cut = |text: String| text.chars().take(MAX_NAME).collect();
         let lines = lines.split(|&byte| byte == b'\n').filter(|line| !line.is_empty());
         for definition in lines.filter_map(|line| serde_json::from_slice(line).ok()) {
             match definition {
@@ -33,14 +33,16 @@ impl Glossary {
                     let (file, name, role) = (cut(file), cut(name), role_named(&role));
                     self.calls.functions.push(Function { file, name, role, library }.into())
                 }
-                Definition::Call(call) if call.frames.len() + call.inner.len() > DEEPEST => {
+                Definition::Call(call) if call.frames.len() + call.inner.len() > MAX_DEPTH => {
                     self.calls.calls.push(Default::default())
                 }
                 Definition::Call(call) => self.calls.calls.push(call),
                 Definition::Phase(name) => self.phases.push(cut(name)),
-                Definition::Holder(it) => {
-                    self.holders.push(Holding { path: cut(it.path), advice: cut(it.advice), ..it })
-                }
+                Definition::Holder(it) => self.holders.push(HolderDef {
+                    path: cut(it.path),
+                    advice: cut(it.advice),
+                    ..it
+                }),
             }
         }
         Ok(())

@@ -1,16 +1,16 @@
 //! Turning what the recorder heard into events and notes, with small numbers for addresses.
 
 use super::notes::Note;
-use super::queue::Heard;
-use super::records::{Record, Request};
+use super::queue::QueuedEvent;
+use super::records::{FileEvent, Request};
 use crate::driver::{Address, Stream};
-use crate::pool::{Action, Change, Deed, PoolId};
+use crate::pool::{Action, Change, JobEvent, PoolId};
 use crate::track::Models;
 use rustc_hash::FxHashMap;
 use std::hash::Hash;
 
 /// Model objects are only compared with recent ones, so their numbers may start again.
-const MOST_MODELS: usize = 1 << 20;
+const MAX_MODELS: usize = 1 << 20;
 
 #[derive(Default)]
 pub struct Encoder {
@@ -40,12 +40,12 @@ impl Encoder {
     }
 
     /// The contents of a chunk of notes, and of the chunk of events that follows it.
-    pub fn encode(&mut self, heard: &[Heard]) -> (&[u8], &[u8]) {
+    pub fn encode(&mut self, queued: &[QueuedEvent]) -> (&[u8], &[u8]) {
         self.events.clear();
         self.notes.clear();
         self.events_since_note = 0;
-        for &heard in heard {
-            if let Some(record) = self.record(heard) {
+        for &queued in queued {
+            if let Some(record) = self.record(queued) {
                 record.encode(&mut self.events);
                 self.events_since_note += 1;
             }
@@ -63,7 +63,7 @@ impl Encoder {
     }
 
     fn model(&mut self, model: u64) -> u64 {
-        if self.models.len() == MOST_MODELS {
+        if self.models.len() == MAX_MODELS {
             self.models.clear();
         }
         if model == 0 { 0 } else { number_of(&mut self.models, model) }
@@ -75,10 +75,10 @@ impl Encoder {
     }
 
     /// Adds its notes, and returns its event.
-    fn record(&mut self, heard: Heard) -> Option<Record> {
-        match heard {
-            Heard::Change(change) => self.change(change),
-            Heard::Request(change, call, Models { outermost, innermost }) => {
+    fn record(&mut self, queued: QueuedEvent) -> Option<FileEvent> {
+        match queued {
+            QueuedEvent::Change(change) => self.change(change),
+            QueuedEvent::Request(change, call, Models { outermost, innermost }) => {
                 let (outermost, innermost) = (self.model(outermost), self.model(innermost));
                 self.note(Note::Caller {
                     call: call.into(),
@@ -86,40 +86,42 @@ impl Encoder {
                 });
                 self.change(change)
             }
-            Heard::Inherited(change, call) => {
+            QueuedEvent::Inherited(change, call) => {
                 self.note(Note::Inherited { call: call.unwrap_or(0).into() });
                 self.change(change)
             }
-            Heard::Deed(Deed::RecordStream(address, stream)) => {
+            QueuedEvent::JobEvent(JobEvent::RecordStream(address, stream)) => {
                 let born = *self.born.get(&address)?;
                 self.shared.insert(address, born);
-                Some(Record::Share { age: self.allocations - born, stream: self.stream(stream) })
+                Some(FileEvent::Share { age: self.allocations - born, stream: self.stream(stream) })
             }
-            Heard::Deed(Deed::EmptyCache) => Some(Record::EmptyCache),
-            Heard::Deed(Deed::DropPool(pool)) => Some(Record::DropPool(*self.pools.get(&pool)?)),
-            Heard::Deed(Deed::EndStep) => Some(Record::EndStep),
-            Heard::Note(note) => {
+            QueuedEvent::JobEvent(JobEvent::EmptyCache) => Some(FileEvent::EmptyCache),
+            QueuedEvent::JobEvent(JobEvent::DropPool(pool)) => {
+                Some(FileEvent::DropPool(*self.pools.get(&pool)?))
+            }
+            QueuedEvent::JobEvent(JobEvent::EndStep) => Some(FileEvent::EndStep),
+            QueuedEvent::Note(note) => {
                 self.note(note);
                 None
             }
         }
     }
 
-    fn change(&mut self, change: Change) -> Option<Record> {
+    fn change(&mut self, change: Change) -> Option<FileEvent> {
         let note = match change.action {
             Action::Allocate => {
                 self.allocations += 1;
                 self.born.insert(change.address, self.allocations);
-                return Some(Record::Allocate(self.request(change)));
+                return Some(FileEvent::Allocate(self.request(change)));
             }
             Action::FreeRequested => {
-                return Some(Record::Free {
+                return Some(FileEvent::Free {
                     age: self.allocations - self.born.remove(&change.address)?,
                 });
             }
             Action::OutOfMemory => {
                 self.note(Note::Free(change.address));
-                return Some(Record::Refuse(self.request(change)));
+                return Some(FileEvent::Refuse(self.request(change)));
             }
             Action::FreeCompleted => {
                 Note::Reusable { age: self.allocations - self.shared.remove(&change.address)? }

@@ -1,19 +1,19 @@
 //! Numbering a job's stacks, phases and holders as they appear, for the recorder.
 
-use super::calls::{Call, Definition, Holding, Point};
+use super::calls::{CallDef, Definition, FrameDef, HolderDef};
 use crate::diagnose::Holder;
 use crate::track::{Caller, Frame, Function, SiteId, Stacks};
 use rustc_hash::FxHashMap;
 use std::hash::{BuildHasher, RandomState};
 
 /// Stacks beyond this many frames in all, or this many in one, are recorded as empty.
-pub const MOST_FRAMES: usize = 1 << 22;
-pub const DEEPEST: usize = 1 << 14;
-const MOST_FINGERPRINTS: usize = 1 << 17;
-const MOST_PHASES: usize = 1024;
+pub const MAX_FRAMES: usize = 1 << 22;
+pub const MAX_DEPTH: usize = 1 << 14;
+const MAX_FINGERPRINTS: usize = 1 << 17;
+const MAX_PHASES: usize = 1024;
 
 #[derive(Default)]
-pub struct Naming {
+pub struct Interner {
     /// Those that the writer does not have yet.
     pub fresh: Vec<Definition>,
     functions: FxHashMap<Function, u32>,
@@ -27,7 +27,7 @@ pub struct Naming {
     holders_ever: u64,
 }
 
-impl Naming {
+impl Interner {
     #[inline]
     pub fn caller(&mut self, caller: &dyn Caller) -> u32 {
         let known = self.by_fingerprint.get(&caller.fingerprint()).copied();
@@ -36,7 +36,7 @@ impl Naming {
 
     #[cold]
     fn new_caller(&mut self, caller: &dyn Caller) -> u32 {
-        if self.by_fingerprint.len() >= MOST_FINGERPRINTS {
+        if self.by_fingerprint.len() >= MAX_FINGERPRINTS {
             self.by_fingerprint.clear();
         }
         let [frames, inner] = [caller.frames(), caller.inner_frames()].map(|frames| {
@@ -44,7 +44,7 @@ impl Naming {
             frames.iter().map(point).collect()
         });
         let (workspace, grad_mode) = (caller.context().workspace, caller.context().grad_mode);
-        let number = self.call(Call { frames, inner, workspace, grad_mode });
+        let number = self.call(CallDef { frames, inner, workspace, grad_mode });
         *self.by_fingerprint.entry(caller.fingerprint()).or_insert(number)
     }
 
@@ -53,22 +53,22 @@ impl Naming {
         let lines = stacks.lines(site).map(|(function, line)| self.point(function, line, 0));
         let mut inner: Vec<_> = lines.collect();
         inner.reverse();
-        self.call(Call { inner, workspace: stacks.is_workspace(site), ..Call::default() })
+        self.call(CallDef { inner, workspace: stacks.is_workspace(site), ..CallDef::default() })
     }
 
-    fn point(&mut self, function: &Function, line: u32, offset: u32) -> Point {
-        if !self.functions.contains_key(function) && self.frames < MOST_FRAMES {
+    fn point(&mut self, function: &Function, line: u32, offset: u32) -> FrameDef {
+        if !self.functions.contains_key(function) && self.frames < MAX_FRAMES {
             self.functions.insert(function.clone(), self.functions.len() as u32 + 1);
             self.fresh.push(Definition::of(function));
         }
         [self.functions.get(function).copied().unwrap_or(0), line, offset]
     }
 
-    fn call(&mut self, call: Call) -> u32 {
+    fn call(&mut self, call: CallDef) -> u32 {
         let (contents, depth) = (self.hasher.hash_one(&call), call.frames.len() + call.inner.len());
-        if !self.by_contents.contains_key(&contents) && self.frames < MOST_FRAMES {
+        if !self.by_contents.contains_key(&contents) && self.frames < MAX_FRAMES {
             self.frames += depth + 1;
-            if depth <= DEEPEST {
+            if depth <= MAX_DEPTH {
                 self.by_contents.insert(contents, self.by_contents.len() as u32 + 1);
                 self.fresh.push(Definition::Call(call));
             }
@@ -78,11 +78,11 @@ impl Naming {
 
     /// Names beyond the limit share the last number.
     pub fn phase(&mut self, name: &str) -> u64 {
-        if !self.phases.contains_key(name) && self.phases.len() < MOST_PHASES {
+        if !self.phases.contains_key(name) && self.phases.len() < MAX_PHASES {
             self.phases.insert(name.into(), self.phases.len() as u64 + 1);
-            self.fresh.push(Definition::Phase(name.chars().take(DEEPEST).collect()));
+            self.fresh.push(Definition::Phase(name.chars().take(MAX_DEPTH).collect()));
         }
-        self.phases.get(name).copied().unwrap_or(MOST_PHASES as u64)
+        self.phases.get(name).copied().unwrap_or(MAX_PHASES as u64)
     }
 
     /// `None` if it is no news.
@@ -92,7 +92,7 @@ impl Naming {
         }
         self.holders.insert(site, holder.clone());
         let (call, Holder { kind, path, advice }) = (self.site(site, stacks), holder.clone());
-        self.fresh.push(Definition::Holder(Holding { call, kind, path, advice }));
+        self.fresh.push(Definition::Holder(HolderDef { call, kind, path, advice }));
         self.holders_ever += 1;
         Some(self.holders_ever)
     }

@@ -19,14 +19,15 @@ mod text;
 mod writer;
 
 #[cfg(not(test))]
+#[doc(hidden)]
 pub use crate::compat::trace::*;
 pub use reading::{read, read_from};
 pub use recorder::Recorder;
 pub use writer::{Destination, Opened};
 
-pub(crate) use builder::{MOST_LIVE, MOST_OPS, Streams, nothing_in_it, too_many_events, too_much};
-pub(crate) use calls::{Call, Calls, Point, numbered};
-pub(crate) use definitions::Glossary;
+pub(crate) use builder::{MAX_LIVE, MAX_OPS, Streams, nothing_in_it, too_many_events, too_much};
+pub(crate) use calls::{CallDef, Calls, FrameDef, numbered};
+pub(crate) use definitions::Definitions;
 pub(crate) use notes::{Note, Room};
 pub(crate) use reading::{Checked, Sink, feed};
 pub(crate) use records::Request;

@@ -3,36 +3,36 @@
 use super::Ending;
 use super::calls::Definition;
 use super::notes::Note;
-use crate::pool::{Change, Deed};
+use crate::pool::{Change, JobEvent};
 use crate::track::{Models, SiteId};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 /// The writer takes the queue when it is this long, and at least this often.
 pub const BATCH: usize = 1 << 16;
-const PATIENCE: Duration = Duration::from_secs(1);
+const FLUSH_INTERVAL: Duration = Duration::from_secs(1);
 /// A job never waits for the disk. With this many events unwritten, the recording stops.
 const BACKLOG: usize = 1 << 21;
 
 #[derive(Clone, Copy)]
-pub enum Heard {
+pub enum QueuedEvent {
     Change(Change),
     /// An allocation or a refusal, with the number of its call.
     Request(Change, u32, Models),
     /// A block that was live before the recording. Its call is known once its site is named.
     Inherited(Change, Result<u32, SiteId>),
-    Deed(Deed),
+    JobEvent(JobEvent),
     Note(Note),
 }
 
 #[derive(Default)]
 pub struct Batch {
     pub definitions: Vec<Definition>,
-    pub events: Vec<Heard>,
+    pub events: Vec<QueuedEvent>,
 }
 
 #[derive(Default)]
-struct Waiting {
+struct Pending {
     batch: Batch,
     is_urgent: bool,
     /// Once it is set, nothing more is queued.
@@ -40,25 +40,25 @@ struct Waiting {
 }
 
 pub struct Queue {
-    waiting: Mutex<Waiting>,
+    waiting: Mutex<Pending>,
     due: Condvar,
     backlog: usize,
 }
 
 impl Queue {
-    pub fn new(events: Vec<Heard>) -> Self {
+    pub fn new(events: Vec<QueuedEvent>) -> Self {
         let backlog = BACKLOG + 2 * events.len();
         let batch = Batch { events, definitions: Vec::new() };
-        let waiting = Mutex::new(Waiting { batch, ..Waiting::default() });
+        let waiting = Mutex::new(Pending { batch, ..Pending::default() });
         Self { waiting, due: Condvar::new(), backlog }
     }
 
-    fn lock(&self) -> MutexGuard<'_, Waiting> {
+    fn lock(&self) -> MutexGuard<'_, Pending> {
         self.waiting.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// `definitions` are those that the event may need. They are taken.
-    pub fn push(&self, event: Heard, definitions: &mut Vec<Definition>, is_urgent: bool) {
+    pub fn push(&self, event: QueuedEvent, definitions: &mut Vec<Definition>, is_urgent: bool) {
         let mut waiting = self.lock();
         if waiting.ending.is_some() {
             return definitions.clear();
@@ -78,7 +78,7 @@ impl Queue {
 
     pub fn name_inherited(&self, mut call_of: impl FnMut(SiteId) -> u32) {
         for event in &mut self.lock().batch.events {
-            if let Heard::Inherited(_, call) = event {
+            if let QueuedEvent::Inherited(_, call) = event {
                 *call = Ok(call.unwrap_or_else(&mut call_of));
             }
         }
@@ -91,8 +91,8 @@ impl Queue {
 
     /// Waits until events are due, and swaps them for the empty `batch`. Says if they are the last.
     pub fn take(&self, batch: &mut Batch) -> Option<Ending> {
-        let can_wait = |waiting: &mut Waiting| !waiting.is_urgent && waiting.ending.is_none();
-        let woken = self.due.wait_timeout_while(self.lock(), PATIENCE, can_wait);
+        let can_wait = |waiting: &mut Pending| !waiting.is_urgent && waiting.ending.is_none();
+        let woken = self.due.wait_timeout_while(self.lock(), FLUSH_INTERVAL, can_wait);
         let mut waiting = woken.unwrap_or_else(PoisonError::into_inner).0;
         waiting.is_urgent = false;
         std::mem::swap(&mut waiting.batch, batch);

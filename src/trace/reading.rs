@@ -3,7 +3,7 @@
 use super::builder::Builder;
 use super::chunks::{self, DEFINITIONS, END, EVENTS, HEAD, NOTES, Next, SIGNATURE, VERSION};
 use super::notes::Note;
-use super::records::{Record, Request};
+use super::records::{FileEvent, Request};
 use super::{Ending, Header, Trace, TraceError, text};
 use crate::util::unpack::{peek, read_up_to, unpacked};
 use std::io::Read;
@@ -121,17 +121,17 @@ fn add_events(
 
 fn add_event(to: &mut impl Sink, bytes: &mut &[u8], allocations: &mut u64) -> Checked {
     let id = |age| allocations.checked_sub(age).ok_or("a block is older than the trace");
-    match Record::decode(bytes).ok_or("an event cannot be decoded")? {
-        Record::Allocate(request) => {
+    match FileEvent::decode(bytes).ok_or("an event cannot be decoded")? {
+        FileEvent::Allocate(request) => {
             *allocations += 1;
             to.allocate(*allocations, request)?
         }
-        Record::Refuse(request) => to.refuse(request)?,
-        Record::Free { age } => to.free(id(age)?)?,
-        Record::Share { age, stream } => to.record_stream(id(age)?, stream)?,
-        Record::EmptyCache => to.empty_cache(),
-        Record::DropPool(pool) => to.drop_pool(pool),
-        Record::EndStep => to.end_step(),
+        FileEvent::Refuse(request) => to.refuse(request)?,
+        FileEvent::Free { age } => to.free(id(age)?)?,
+        FileEvent::Share { age, stream } => to.record_stream(id(age)?, stream)?,
+        FileEvent::EmptyCache => to.empty_cache(),
+        FileEvent::DropPool(pool) => to.drop_pool(pool),
+        FileEvent::EndStep => to.end_step(),
     }
     Ok(())
 }

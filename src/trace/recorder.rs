@@ -1,13 +1,13 @@
 //! The pool's listener. Under the device's lock it only queues events, and a thread writes them.
 
 use super::Ending;
-use super::interner::Naming;
+use super::interner::Interner;
 use super::notes::{Note, Room};
-use super::queue::{Heard, Queue};
+use super::queue::{Queue, QueuedEvent};
 use super::writer::{self, Destination};
 use crate::diagnose::Holders;
 use crate::driver::Address;
-use crate::pool::{Action, Change, Deed, Listener, Pool, State};
+use crate::pool::{Action, Change, JobEvent, Listener, Pool, State};
 use crate::track::{Caller, Models, Signal, SiteId, Stacks};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::sync::Arc;
@@ -19,11 +19,11 @@ const REQUESTS_BETWEEN_TIMES: u64 = 64;
 const TIME_GRAIN: u64 = 100;
 const STATE_GRAIN: u64 = 1000;
 /// A request that misses the cache lets those of other threads overtake it.
-const MOST_UNANSWERED: usize = 16;
+const MAX_UNANSWERED: usize = 16;
 
 /// What a step that ends now is owed to.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Latest {
+enum LastInput {
     Request,
     Mark,
     Other,
@@ -34,11 +34,11 @@ pub struct Recorder {
     /// Until the first request, which starts the writer. A process that makes none leaves no file.
     destination: Option<Box<dyn Destination>>,
     writer: Option<std::io::Result<JoinHandle<()>>>,
-    naming: Naming,
+    interner: Interner,
     /// The size, call and models of each request that the pool has yet to answer.
     unanswered: Vec<(u64, u32, Models)>,
     requests: u64,
-    latest: Latest,
+    last_input: LastInput,
     /// The blocks that will be pending once they are freed, or are so now.
     shared: FxHashSet<Address>,
     /// As last noted.
@@ -58,17 +58,17 @@ impl Recorder {
         for block in pool.segments().flat_map(|segment| segment.blocks) {
             let change = pool.change_of(Action::Allocate, block.address);
             let change = change.filter(|_| block.state == State::Live);
-            events.extend(change.map(|it| Heard::Inherited(it, Err(SiteId(block.tag.site)))));
+            events.extend(change.map(|it| QueuedEvent::Inherited(it, Err(SiteId(block.tag.site)))));
         }
-        let (naming, unanswered, shared, state) = Default::default();
+        let (interner, unanswered, shared, state) = Default::default();
         let new = Self {
             queue: Arc::new(Queue::new(events)),
             destination: Some(destination),
             writer: None,
-            naming,
+            interner,
             unanswered,
             requests: 0,
-            latest: Latest::Other,
+            last_input: LastInput::Other,
             shared,
             time: 0,
             room: None,
@@ -100,15 +100,15 @@ impl Recorder {
         }
     }
 
-    fn push(&mut self, event: Heard) {
-        self.queue.push(event, &mut self.naming.fresh, false);
+    fn push(&mut self, event: QueuedEvent) {
+        self.queue.push(event, &mut self.interner.fresh, false);
     }
 
     fn note_time(&mut self, grain: u64) {
         let now = (crate::units::now() * 1000.0) as u64;
         if now >= self.time + grain {
             let elapsed = now - std::mem::replace(&mut self.time, now);
-            self.push(Heard::Note(Note::Elapsed(elapsed)));
+            self.push(QueuedEvent::Note(Note::Elapsed(elapsed)));
         }
     }
 
@@ -116,16 +116,16 @@ impl Recorder {
         self.requests > 0
     }
 
-    /// Notes who makes the next request. Returns whether [`Self::hear_state`] is due.
-    pub(crate) fn hear_request(&mut self, size: u64, caller: &dyn Caller, fraction: f64) -> bool {
+    /// Notes who makes the next request. Returns whether [`Self::on_state`] is due.
+    pub(crate) fn on_request(&mut self, size: u64, caller: &dyn Caller, fraction: f64) -> bool {
         if self.requests.is_multiple_of(REQUESTS_BETWEEN_TIMES) {
             self.note_time(TIME_GRAIN);
         }
-        if self.unanswered.len() == MOST_UNANSWERED {
+        if self.unanswered.len() == MAX_UNANSWERED {
             self.unanswered.remove(0);
         }
-        self.unanswered.push((size, self.naming.caller(caller), caller.models()));
-        (self.requests, self.latest) = (self.requests + 1, Latest::Request);
+        self.unanswered.push((size, self.interner.caller(caller), caller.models()));
+        (self.requests, self.last_input) = (self.requests + 1, LastInput::Request);
         let is_due = self.time >= self.state.0 + STATE_GRAIN || fraction != self.state.1;
         if is_due {
             self.state = (self.time, fraction);
@@ -133,36 +133,38 @@ impl Recorder {
         is_due
     }
 
-    pub(crate) fn hear_state(&mut self, room: Option<Room>, stacks: &Stacks, holders: &Holders) {
+    pub(crate) fn on_state(&mut self, room: Option<Room>, stacks: &Stacks, holders: &Holders) {
         if self.destination.is_some() {
             let mut calls = FxHashMap::default();
             let call_of =
-                |site| *calls.entry(site).or_insert_with(|| self.naming.site(site, stacks));
+                |site| *calls.entry(site).or_insert_with(|| self.interner.site(site, stacks));
             self.queue.name_inherited(call_of);
         }
         if let Some(room) = room.filter(|&room| self.room.replace(room) != Some(room)) {
-            self.push(Heard::Note(Note::Room(room)));
+            self.push(QueuedEvent::Note(Note::Room(room)));
         }
         for (&site, holder) in holders {
-            if let Some(number) = self.naming.holder(site, holder, stacks) {
-                self.push(Heard::Note(Note::Holder(number)));
+            if let Some(number) = self.interner.holder(site, holder, stacks) {
+                self.push(QueuedEvent::Note(Note::Holder(number)));
             }
         }
     }
 
-    pub(crate) fn hear_signal(&mut self, signal: &Signal) {
+    pub(crate) fn on_signal(&mut self, signal: &Signal) {
         let note = match signal {
             Signal::Step => Note::Step,
             Signal::Epoch => Note::Epoch,
-            Signal::Phase(name) => Note::Phase(name.as_ref().map_or(0, |it| self.naming.phase(it))),
+            Signal::Phase(name) => {
+                Note::Phase(name.as_ref().map_or(0, |it| self.interner.phase(it)))
+            }
             &Signal::EpochCounter { changed } => Note::EpochCounter { changed },
             &Signal::LoaderPass(place) => Note::LoaderPass(place),
         };
-        self.latest = Latest::Mark;
-        self.push(Heard::Note(note));
+        self.last_input = LastInput::Mark;
+        self.push(QueuedEvent::Note(note));
     }
 
-    fn hear_answer(&mut self, change: Change) {
+    fn on_answer(&mut self, change: Change) {
         if self.destination.is_some() {
             self.start_writer();
         }
@@ -174,39 +176,39 @@ impl Recorder {
         if is_refused {
             self.note_time(1);
         }
-        let event = asked.map_or(Heard::Change(change), |(_, call, models)| {
-            Heard::Request(change, call, models)
+        let event = asked.map_or(QueuedEvent::Change(change), |(_, call, models)| {
+            QueuedEvent::Request(change, call, models)
         });
-        self.latest = Latest::Other;
+        self.last_input = LastInput::Other;
         // A job that runs out of memory is often killed soon after.
-        self.queue.push(event, &mut self.naming.fresh, is_refused);
+        self.queue.push(event, &mut self.interner.fresh, is_refused);
     }
 }
 
 impl Listener for Recorder {
     fn hear(&mut self, change: Change) {
         match change.action {
-            Action::Allocate | Action::OutOfMemory => return self.hear_answer(change),
+            Action::Allocate | Action::OutOfMemory => return self.on_answer(change),
             Action::FreeRequested | Action::SegmentFree => {}
             Action::FreeCompleted
                 if !self.shared.is_empty() && self.shared.remove(&change.address) => {}
             _ => return,
         }
-        self.push(Heard::Change(change));
+        self.push(QueuedEvent::Change(change));
     }
 
-    fn hear_deed(&mut self, deed: Deed) {
-        match deed {
-            Deed::RecordStream(address, _) => _ = self.shared.insert(address),
-            Deed::EndStep => {
+    fn hear_deed(&mut self, event: JobEvent) {
+        match event {
+            JobEvent::RecordStream(address, _) => _ = self.shared.insert(address),
+            JobEvent::EndStep => {
                 // A step that no request ends is one that the job has marked.
-                if std::mem::replace(&mut self.latest, Latest::Other) == Latest::Other {
-                    self.push(Heard::Note(Note::Step));
+                if std::mem::replace(&mut self.last_input, LastInput::Other) == LastInput::Other {
+                    self.push(QueuedEvent::Note(Note::Step));
                 }
                 self.note_time(TIME_GRAIN);
             }
-            Deed::EmptyCache | Deed::DropPool(_) => {}
+            JobEvent::EmptyCache | JobEvent::DropPool(_) => {}
         }
-        self.push(Heard::Deed(deed));
+        self.push(QueuedEvent::JobEvent(event));
     }
 }

@@ -13,7 +13,7 @@ pub struct Request {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Record {
+pub enum FileEvent {
     Allocate(Request),
     Refuse(Request),
     Free { age: u64 },
@@ -23,7 +23,7 @@ pub enum Record {
     EndStep,
 }
 
-impl Record {
+impl FileEvent {
     pub fn encode(self, to: &mut Vec<u8>) {
         let (letter, numbers): (u8, &[u64]) = match self {
             Self::Allocate(Request { size, stream, pool }) => (b'a', &[size, stream, pool]),

@@ -6,7 +6,7 @@ use super::records::Request;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use std::io::{BufRead, BufReader, Read};
 
-const LONGEST_LINE: u64 = 1 << 16;
+const MAX_LINE: u64 = 1 << 16;
 const FORMS: &str = "`a ID BYTES STREAM`, `f ID` or `s`";
 
 pub fn read(source: impl Read, sink: &mut impl Sink) -> Result<(), TraceError> {
@@ -14,14 +14,14 @@ pub fn read(source: impl Read, sink: &mut impl Sink) -> Result<(), TraceError> {
     let (mut line, mut is_trace) = (Vec::new(), false);
     for number in 1u64.. {
         line.clear();
-        let length = source.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line)?;
+        let length = source.by_ref().take(MAX_LINE).read_until(b'\n', &mut line)?;
         if length == 0 || sink.is_full() {
             break;
         }
         let text = String::from_utf8_lossy(&line);
         let text = text.trim();
         let outcome = match text.chars().next() {
-            _ if length as u64 == LONGEST_LINE => None,
+            _ if length as u64 == MAX_LINE => None,
             None | Some('#') => continue,
             Some(_) => add_line(sink, text),
         };
@@ -34,7 +34,7 @@ pub fn read(source: impl Read, sink: &mut impl Sink) -> Result<(), TraceError> {
             None if !is_trace => {
                 format!("it is not a trace: it is no recording, and line {number} is not {FORMS}")
             }
-            None if !line.ends_with(b"\n") && (length as u64) < LONGEST_LINE => {
+            None if !line.ends_with(b"\n") && (length as u64) < MAX_LINE => {
                 format!("the file is cut off in line {number}, {}", excerpt(text))
             }
             None => format!("line {number}, {}, is not {FORMS}", excerpt(text)),

@@ -1,6 +1,6 @@
 //! The thread that turns a recorder's queue into a file.
 
-use super::chunks::{self, DEFINITIONS, END, EVENTS, HEAD, Kind, NOTES, SIGNATURE, VERSION};
+use super::chunks::{self, ChunkKind, DEFINITIONS, END, EVENTS, HEAD, NOTES, SIGNATURE, VERSION};
 use super::encoding::Encoder;
 use super::queue::{BATCH, Batch, Queue};
 use super::{Ending, Header};
@@ -10,7 +10,7 @@ use std::io::{self, Write};
 /// Kept free below the limit, for the last chunk.
 const ROOM_FOR_THE_END: u64 = 256;
 /// A chunk of definitions ends after this many bytes.
-const ENOUGH_DEFINITIONS: usize = 1 << 20;
+const DEFINITIONS_PER_CHUNK: usize = 1 << 20;
 
 /// Where a trace goes. Its methods run on the writer's thread, with no lock held.
 pub trait Destination: Send {
@@ -43,7 +43,7 @@ fn write(queue: &Queue, destination: &mut dyn Destination) -> io::Result<Option<
     let head = chunks::pack(HEAD, &serde_json::to_vec(&header)?)?;
     let start = [&SIGNATURE[..], &VERSION.to_le_bytes(), &head].concat();
     file.write_all(&start)?;
-    let mut output = Output { file, left: limit.saturating_sub(start.len() as u64) };
+    let mut output = ChunkWriter { file, left: limit.saturating_sub(start.len() as u64) };
     let (mut encoder, mut batch) = (Encoder::new(destination.device()), Batch::default());
     let ending = loop {
         let ending = queue.take(&mut batch);
@@ -60,14 +60,14 @@ fn write(queue: &Queue, destination: &mut dyn Destination) -> io::Result<Option<
 }
 
 /// Its methods return whether there was room.
-struct Output {
+struct ChunkWriter {
     file: Box<dyn Write>,
     left: u64,
 }
 
-impl Output {
+impl ChunkWriter {
     /// All of the chunks or none, and none that is empty.
-    fn add(&mut self, parts: &[(Kind, &[u8])]) -> io::Result<bool> {
+    fn add(&mut self, parts: &[(ChunkKind, &[u8])]) -> io::Result<bool> {
         let mut bytes = Vec::new();
         for &(kind, contents) in parts.iter().filter(|(_, contents)| !contents.is_empty()) {
             bytes.extend(chunks::pack(kind, contents)?);
@@ -85,13 +85,13 @@ impl Output {
         while let Some(definition) = definitions.next() {
             serde_json::to_writer(&mut lines, &definition)?;
             lines.push(b'\n');
-            let is_whole = lines.len() >= ENOUGH_DEFINITIONS || definitions.peek().is_none();
+            let is_whole = lines.len() >= DEFINITIONS_PER_CHUNK || definitions.peek().is_none();
             if is_whole && !self.add(&[(DEFINITIONS, &std::mem::take(&mut lines))])? {
                 return Ok(false);
             }
         }
-        for heard in batch.events.chunks(BATCH) {
-            let (notes, events) = encoder.encode(heard);
+        for queued in batch.events.chunks(BATCH) {
+            let (notes, events) = encoder.encode(queued);
             if !self.add(&[(NOTES, notes), (EVENTS, events)])? {
                 return Ok(false);
             }

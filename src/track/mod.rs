@@ -13,12 +13,15 @@ mod steps;
 mod timeline;
 mod trend;
 
+#[cfg(not(test))]
+#[doc(hidden)]
+pub use crate::compat::track::*;
 pub use ledger::{Amount, Holding, Ledger, Outlier, Site};
-pub use position::Work;
+pub use position::{Position, Work};
 pub use stack::{Caller, Context, Frame, Function, Models, Role, SiteId, Stacks};
 pub use steps::{Clock, Phase, Signal, Time};
 pub use timeline::Row;
-pub use trend::{BREAK, Climb, Level, Record, Trend};
+pub use trend::{BREAK, HighWaterMarks, Level, Record, Trend};
 
 use crate::pool::{Allocation, Pool, Tag};
 use steps::Tick;

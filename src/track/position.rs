@@ -47,16 +47,16 @@ pub(super) struct Point {
 const CUT: Point = Point { function: u32::MAX, offset: u32::MAX };
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-struct Place {
+struct PositionData {
     points: Box<[Point]>,
     work: Work,
-    lane: u32,
+    entry_point: u32,
     in_user_code: bool,
 }
 
 /// Interned, so that the usual comparison is of two pointers.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Position(Arc<Place>);
+pub struct Position(Arc<PositionData>);
 
 impl Position {
     /// `None` without frames, and while parameters are built, since those loops are never steps.
@@ -64,14 +64,14 @@ impl Position {
         let roles: Vec<Role> = frames.iter().map(|frame| frame.function.role).collect();
         let (work, depth) = Work::of(&roles);
         let outermost_own = frames.iter().position(|frame| !frame.function.library);
-        let lane = points.get(outermost_own.unwrap_or(0))?.function;
+        let entry_point = points.get(outermost_own.unwrap_or(0))?.function;
         points.truncate(depth);
         points.push(CUT);
         (work != Work::Parameters).then(|| {
-            Self(Arc::new(Place {
+            Self(Arc::new(PositionData {
                 points: points.into(),
                 work,
-                lane,
+                entry_point,
                 in_user_code: frames[..depth].last().is_some_and(|frame| !frame.function.library),
             }))
         })
@@ -84,8 +84,8 @@ impl Position {
 
     /// The user's outermost function. Each has loops of its own, as a helper thread does.
     #[inline]
-    pub fn lane(&self) -> u32 {
-        self.0.lane
+    pub fn entry_point(&self) -> u32 {
+        self.0.entry_point
     }
 
     pub fn in_user_code(&self) -> bool {

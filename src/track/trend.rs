@@ -30,7 +30,7 @@ pub struct Record {
 
 /// A thinned series of records. The first, the last, and those after a long pause are kept.
 #[derive(Clone, Debug, Default)]
-pub struct Climb {
+pub struct HighWaterMarks {
     records: Vec<Record>,
     thinnings: u32,
 }
@@ -39,7 +39,7 @@ fn longer(a: Time, b: Time) -> Time {
     Time { steps: a.steps.max(b.steps), train_steps: a.train_steps.max(b.train_steps) }
 }
 
-impl Climb {
+impl HighWaterMarks {
     pub fn records(&self) -> &[Record] {
         &self.records
     }
@@ -116,17 +116,23 @@ pub struct Decline {
 pub struct Trend {
     /// The level at the latest change.
     pub level: Level,
-    pub peaks: Climb,
+    pub peaks: HighWaterMarks,
     /// The latest run of rising lows, each where a fall turned into a rise. It shows a leak
     /// beneath memory that is cleared now and then.
-    pub troughs: Climb,
-    /// The most that the site ever fell below its high.
+    pub troughs: HighWaterMarks,
+    /// The released name of [`Self::max_drawdown`]. A field cannot be re-exported.
+    #[doc(hidden)]
     pub swing: u64,
     high: u64,
     pub decline: Decline,
 }
 
 impl Trend {
+    /// The most bytes by which the site ever fell below its high-water mark.
+    pub fn max_drawdown(&self) -> u64 {
+        self.swing
+    }
+
     /// Notes a level that differs from the previous one. Returns whether it is a new high.
     pub(super) fn push(&mut self, level: Level, training: bool) -> bool {
         let previous = std::mem::replace(&mut self.level, level);
@@ -163,7 +169,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_long_climb_stays_small_and_keeps_its_beginning() {
+    fn a_long_rise_stays_small_and_keeps_its_beginning() {
         let mut trend = Trend::default();
         for (bytes, steps) in (1..).zip([1].into_iter().chain(500..1_000_000)) {
             let time = Time { steps, train_steps: 0 };

@@ -50,19 +50,19 @@ pub fn peek(mut source: impl Read) -> io::Result<(Vec<u8>, impl Read)> {
 }
 
 /// Shows `watcher` how many bytes have been read, after each read. It may stop the reading.
-pub struct Watched<R, F> {
+pub struct CountingReader<R, F> {
     source: R,
     watcher: F,
     done: u64,
 }
 
-impl<R, F: FnMut(u64) -> io::Result<()>> Watched<R, F> {
+impl<R, F: FnMut(u64) -> io::Result<()>> CountingReader<R, F> {
     pub fn new(source: R, watcher: F) -> Self {
         Self { source, watcher, done: 0 }
     }
 }
 
-impl<R: Read, F: FnMut(u64) -> io::Result<()>> Read for Watched<R, F> {
+impl<R: Read, F: FnMut(u64) -> io::Result<()>> Read for CountingReader<R, F> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let length = self.source.read(buffer)?;
         self.done += length as u64;
@@ -74,7 +74,7 @@ impl<R: Read, F: FnMut(u64) -> io::Result<()>> Read for Watched<R, F> {
 pub fn open(path: &std::path::Path, progress: &mut dyn FnMut(u64, u64)) -> io::Result<impl Read> {
     let (file, mut told) = (std::fs::File::open(path)?, 0);
     let total = file.metadata()?.len();
-    Ok(Watched::new(file, move |done| {
+    Ok(CountingReader::new(file, move |done| {
         if done >= told + BYTES_BETWEEN_REPORTS || (done == total && told != total) {
             told = done;
             progress(done, total.max(done));

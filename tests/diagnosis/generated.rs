@@ -68,7 +68,7 @@ const BENIGN: [Benign; 11] = [
     VaryingBlockCount,
 ];
 
-struct Story {
+struct TraceReplayer {
     job: Job,
     random: SmallRng,
     leak: Option<Leak>,
@@ -90,7 +90,7 @@ struct Story {
     largest: u64,
 }
 
-impl Story {
+impl TraceReplayer {
     fn new(seed: u64) -> Self {
         let mut random = SmallRng::seed_from_u64(seed);
         let leak = seed.is_multiple_of(2).then(|| LEAKS[(seed / 2) as usize % LEAKS.len()]);
@@ -259,7 +259,7 @@ fn generated_jobs_get_their_true_verdict() {
     let (mut delays, mut unwithdrawn) = (Vec::new(), 0);
     let first: u64 = std::env::var("FIRST_SEED").map_or(0, |seed| seed.parse().unwrap());
     for seed in first..first + JOBS {
-        let mut story = Story::new(seed);
+        let mut story = TraceReplayer::new(seed);
         story.play();
         let report = story.job.report();
         let blamed = |line| {

@@ -8,7 +8,8 @@ use job::{At, Job, line};
 use vramscope::diagnose::{Holder, HolderKind, Verdict};
 use vramscope::driver::Stream;
 use vramscope::pool::PoolId;
-use vramscope::report::{Report, render};
+use vramscope::render::text::render;
+use vramscope::report::Report;
 use vramscope::track::{Caller, Context, Frame, Models, Role};
 use vramscope::units::{GIB, MIB};
 

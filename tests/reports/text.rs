@@ -1,7 +1,7 @@
 //! One process's report as text.
 
 use super::*;
-use vramscope::report::{render, render_alert};
+use vramscope::render::text::{render, render_alert};
 use vramscope::units::{MIB, now};
 
 #[test]

@@ -47,7 +47,7 @@ fn a_trace_gives_its_history() {
     let (file, mut bytes) = (tempfile::NamedTempFile::new().unwrap(), Vec::new());
     std::fs::write(&file, String::from_iter((1..=1500).map(step))).unwrap();
     export_trace(file.path(), &mut bytes, &mut |_, _| ()).unwrap();
-    let (original, back) = (vramscope::trace::report(file.path(), &mut |_, _| ()), plain(bytes));
+    let (original, back) = (vramscope::replay::report(file.path(), &mut |_, _| ()), plain(bytes));
     let figures = |report: &Report| {
         (report.verdict, report.devices[0].peak_allocated, report.devices[0].peak_reserved)
     };

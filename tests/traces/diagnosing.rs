@@ -10,7 +10,7 @@ use vramscope::diagnose::{Holder, HolderKind, Verdict};
 use vramscope::driver::Stream;
 use vramscope::report::{Origin, Report};
 use vramscope::settings::Settings;
-use vramscope::trace::{self, Recorder};
+use vramscope::trace::Recorder;
 use vramscope::units::{GIB, MIB};
 
 const VERDICTS: [Verdict; 8] = [
@@ -27,7 +27,7 @@ const VERDICTS: [Verdict; 8] = [
 fn diagnosis(bytes: impl AsRef<[u8]>) -> Result<Report, String> {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, bytes).unwrap();
-    let report = trace::report(file.path(), &mut |_, _| ()).map_err(|error| error.0);
+    let report = vramscope::replay::report(file.path(), &mut |_, _| ()).map_err(|error| error.0);
     let exported = vramscope::snapshot::export_trace(file.path(), &mut Vec::new(), &mut |_, _| ());
     assert_eq!(exported.err().map(|error| error.0), report.clone().err());
     report

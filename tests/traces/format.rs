@@ -5,9 +5,10 @@ use flate2::Compression;
 use flate2::read::{DeflateEncoder, GzEncoder};
 use proptest::prelude::*;
 use std::io::Read;
+use vramscope::replay::{ROOMY, replay};
 use vramscope::settings::Settings;
+use vramscope::trace::Fatal;
 use vramscope::trace::Op::*;
-use vramscope::trace::{Fatal, ROOMY, replay};
 use vramscope::units::MIB;
 
 /// Written by the first release that recorded. It is never regenerated.

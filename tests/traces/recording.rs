@@ -4,9 +4,10 @@ use crate::{Disk, read};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use vramscope::driver::Stream;
-use vramscope::pool::{Deed, Listener, Policy, Pool, PoolId, Tag};
+use vramscope::pool::{JobEvent, Listener, Policy, Pool, PoolId, Tag};
+use vramscope::replay::ROOMY;
 use vramscope::trace::Op::{self, *};
-use vramscope::trace::{ROOMY, Recorder};
+use vramscope::trace::Recorder;
 use vramscope::units::MIB;
 
 pub const EVERY_KIND: [Op; 17] = [
@@ -58,7 +59,7 @@ fn every_kind_of_event_is_recorded() {
     pool.free(first).unwrap();
     capture(pool, 600, side);
     assert_eq!(take(pool, 500 * MIB, 0), None);
-    pool.listener::<Recorder>().unwrap().hear_deed(Deed::EndStep);
+    pool.listener::<Recorder>().unwrap().hear_deed(JobEvent::EndStep);
     let captured = capture(pool, 700, 0);
     pool.free(captured).unwrap();
     (0..2).for_each(|_| pool.release_pool(graph).unwrap());

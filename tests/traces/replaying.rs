@@ -5,8 +5,8 @@ use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use vramscope::driver::Stream;
 use vramscope::pool::Tag;
+use vramscope::replay::{Fit, ROOMY, Run, replay, smallest_card};
 use vramscope::settings::Settings;
-use vramscope::trace::{Fit, ROOMY, Run, replay, smallest_card};
 use vramscope::units::MIB;
 
 fn settings(text: &str) -> Settings {

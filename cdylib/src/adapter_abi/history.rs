@@ -1,8 +1,8 @@
 //! Memory history, trace trackers and snapshots.
 
 use super::hooks::{Entry, Foreign, hooks, object_of};
-use super::recorder::{Recorder, Recording};
-use super::{Failure, Message, Status, guarded};
+use super::recorder::{HistoryRecorder, Recording};
+use super::{AdapterError, Message, Status, guarded};
 use crate::engine;
 use std::ffi::c_void;
 use vramscope::driver::Address;
@@ -39,12 +39,12 @@ struct Visitor {
 }
 
 /// Changes every device's recorder. A job that asks for none has none.
-fn each_recorder(change: impl Fn(&mut Recorder)) -> Result<(), Failure> {
+fn each_recorder(change: impl Fn(&mut HistoryRecorder)) -> Result<(), AdapterError> {
     let Some(hooks) = hooks() else { return Ok(()) };
     for index in 0..engine::device_count() {
         let pool = &mut engine::device(index)?.pool;
-        if pool.listener::<Recorder>().is_none() {
-            pool.add_listener(Box::new(Recorder::new(index, hooks)));
+        if pool.listener::<HistoryRecorder>().is_none() {
+            pool.add_listener(Box::new(HistoryRecorder::new(index, hooks)));
         }
         pool.listener().into_iter().for_each(&change);
     }
@@ -71,7 +71,7 @@ extern "C" fn vramscope_private_add_annotation(
     message: &mut Message,
 ) -> Status {
     guarded(message, || {
-        if let Some(recorder) = engine::device(index)?.pool.listener::<Recorder>() {
+        if let Some(recorder) = engine::device(index)?.pool.listener::<HistoryRecorder>() {
             recorder.annotations.push(note);
         }
         Ok(())
@@ -84,9 +84,9 @@ extern "C" fn vramscope_private_annotate_block(address: Address, message: &mut M
         let pool = &mut engine::device(engine::owner_of(address))?.pool;
         let change = pool.change_of(Action::Annotate, address).ok_or_else(|| {
             let why = format!("annotateMemory: no live allocation found at pointer {address:#x}");
-            Failure::new(Status::UnknownPointer, why)
+            AdapterError::new(Status::UnknownPointer, why)
         })?;
-        pool.listener::<Recorder>().into_iter().for_each(|recorder| recorder.hear(change));
+        pool.listener::<HistoryRecorder>().into_iter().for_each(|recorder| recorder.hear(change));
         Ok(())
     })
 }
@@ -101,7 +101,7 @@ extern "C" fn vramscope_private_note_of_block(
 ) -> Status {
     guarded(message, || {
         let pool = &mut engine::device(engine::owner_of(address))?.pool;
-        let recorder = pool.listener::<Recorder>();
+        let recorder = pool.listener::<HistoryRecorder>();
         visit(context, object_of(recorder.and_then(|recorder| recorder.note_of_block(address))));
         Ok(())
     })
@@ -120,7 +120,7 @@ extern "C" fn vramscope_private_snapshot(
         let pool = &mut engine::device(index)?.pool;
         let only = Some(only).filter(|&only| only != PoolId(0, 0));
         let size = visit_segments(pool, index, only, visitor);
-        if let Some(recorder) = pool.listener::<Recorder>() {
+        if let Some(recorder) = pool.listener::<HistoryRecorder>() {
             if with_entries {
                 recorder.entries().for_each(|entry| (visitor.entry)(visitor.context, &entry));
                 let notes = recorder.annotations.iter();
@@ -142,7 +142,8 @@ extern "C" fn vramscope_private_snapshot(
 fn visit_segments(pool: &mut Pool, device: i32, only: Option<PoolId>, visitor: &Visitor) -> u64 {
     let views: Vec<_> =
         pool.segments().filter(|view| only.is_none() || view.pool == only).collect();
-    let (recorder, mut active_bytes) = (pool.listener::<Recorder>().map(|recorder| &*recorder), 0);
+    let (recorder, mut active_bytes) =
+        (pool.listener::<HistoryRecorder>().map(|recorder| &*recorder), 0);
     for view in views {
         let (address, stream, small, paged) = (view.address, view.stream, view.small, view.paged);
         let note = object_of(recorder.and_then(|recorder| recorder.note_of_segment(address)));

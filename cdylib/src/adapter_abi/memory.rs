@@ -1,7 +1,7 @@
 //! Allocating, freeing, and the blocks in between.
 
 use super::hooks::hooks;
-use super::{Failure, Message, Status, guarded};
+use super::{AdapterError, Message, Status, guarded};
 use crate::engine::{self, Unusable, reentry};
 use crate::frames::workspace;
 use crate::frames::{Origin, PythonCaller};
@@ -66,7 +66,7 @@ fn allocate_cached(
     stream: u64,
     caller: &impl Caller,
     outcome: &mut Outcome,
-) -> Result<Result<(), Miss>, Failure> {
+) -> Result<Result<(), Miss>, AdapterError> {
     let mut device = engine::device(index)?;
     let result = device.allocate_cached(size, stream, caller);
     if let Ok(Ok(block)) = &result {
@@ -77,7 +77,7 @@ fn allocate_cached(
 }
 
 #[cold]
-fn allocate_missed(index: i32, miss: Miss, outcome: &mut Outcome) -> Result<(), Failure> {
+fn allocate_missed(index: i32, miss: Miss, outcome: &mut Outcome) -> Result<(), AdapterError> {
     hooks().inspect(|hooks| (hooks.before_growing)());
     let mut device = engine::device(index)?;
     let result = device.allocate_missed(miss);
@@ -96,7 +96,7 @@ fn allocate_missed(index: i32, miss: Miss, outcome: &mut Outcome) -> Result<(), 
         Ok(_) => Ok(()),
         Err(DeviceError::Pool(error)) => Err(error.into()),
         Err(DeviceError::OutOfMemory { message, .. }) => {
-            Err(Failure::new(Status::OutOfMemory, message))
+            Err(AdapterError::new(Status::OutOfMemory, message))
         }
     }
 }
@@ -129,7 +129,7 @@ fn allocate_at(
     stream: u64,
     caller: &impl Caller,
     outcome: &mut Outcome,
-) -> Result<(), Failure> {
+) -> Result<(), AdapterError> {
     let mut device = engine::device(index)?;
     let block = device.allocate_at(address, size, stream, caller)?;
     outcome.set(index, &device, address, block.size);

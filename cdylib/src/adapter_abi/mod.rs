@@ -41,13 +41,13 @@ pub struct Message {
     cuda_code: MaybeUninit<u32>,
 }
 
-struct Failure {
+struct AdapterError {
     status: Status,
     text: String,
     cuda_code: u32,
 }
 
-impl Failure {
+impl AdapterError {
     fn new(status: Status, text: impl Into<String>) -> Self {
         Self { status, text: text.into(), cuda_code: 0 }
     }
@@ -55,7 +55,7 @@ impl Failure {
 
 const BROKEN: &str = "vramscope stopped at an internal fault, and hands out no more memory so as not to corrupt any. Please report this, and rerun without backend:vramscope.";
 
-impl From<PoolError> for Failure {
+impl From<PoolError> for AdapterError {
     fn from(error: PoolError) -> Self {
         let (status, cuda_code) = match error {
             PoolError::UnknownAddress(_) => (Status::UnknownPointer, 0),
@@ -67,13 +67,13 @@ impl From<PoolError> for Failure {
     }
 }
 
-impl From<DriverError> for Failure {
+impl From<DriverError> for AdapterError {
     fn from(error: DriverError) -> Self {
         PoolError::from(error).into()
     }
 }
 
-impl From<Unusable> for Failure {
+impl From<Unusable> for AdapterError {
     fn from(why: Unusable) -> Self {
         match why {
             Unusable::NoSuchDevice(index) => Self::new(
@@ -87,7 +87,7 @@ impl From<Unusable> for Failure {
 }
 
 #[inline]
-fn guarded(message: &mut Message, work: impl FnOnce() -> Result<(), Failure>) -> Status {
+fn guarded(message: &mut Message, work: impl FnOnce() -> Result<(), AdapterError>) -> Status {
     match catch_unwind(AssertUnwindSafe(work)) {
         Ok(Ok(())) => Status::Ok,
         Ok(Err(failure)) => message.fill(failure),
@@ -97,7 +97,7 @@ fn guarded(message: &mut Message, work: impl FnOnce() -> Result<(), Failure>) ->
 
 impl Message {
     #[cold]
-    fn fill(&mut self, Failure { status, text, cuda_code }: Failure) -> Status {
+    fn fill(&mut self, AdapterError { status, text, cuda_code }: AdapterError) -> Status {
         let end = (0..MESSAGE_SIZE).rfind(|&end| text.is_char_boundary(end)).unwrap_or(0);
         for (slot, byte) in self.text.iter_mut().zip(text[..end].bytes().chain([0])) {
             slot.write(byte);
@@ -130,6 +130,6 @@ unsafe extern "C" fn vramscope_private_change_settings(
     let text = unsafe { CStr::from_ptr(text) }.to_string_lossy();
     guarded(message, || {
         engine::reconfigure(|settings| settings.changed_to(&text))
-            .map_err(|why| Failure::new(Status::Failed, format!("vramscope: {why}")))
+            .map_err(|why| AdapterError::new(Status::Failed, format!("vramscope: {why}")))
     })
 }

@@ -5,7 +5,7 @@ use super::{Message, Status, guarded};
 use crate::engine::{self, reentry};
 use std::ffi::{CStr, c_char, c_void};
 use vramscope::driver::{Address, DriverError};
-use vramscope::pool::{Pool, PoolId, Supplier};
+use vramscope::pool::{Pool, PoolId, Upstream};
 
 #[repr(C)]
 pub struct Filter {
@@ -35,7 +35,7 @@ pub struct OwnAllocator {
     release: extern "C" fn(*mut c_void, Address) -> *const c_char,
 }
 
-fn supplied(call: impl FnOnce() -> *const c_char) -> Result<(), DriverError> {
+fn call_upstream(call: impl FnOnce() -> *const c_char) -> Result<(), DriverError> {
     let why = reentry::call_out(call);
     if why.is_null() {
         return Ok(());
@@ -45,15 +45,15 @@ fn supplied(call: impl FnOnce() -> *const c_char) -> Result<(), DriverError> {
     Err(DriverError::Unavailable(format!("the memory pool's own allocator failed: {why}")))
 }
 
-impl Supplier for OwnAllocator {
+impl Upstream for OwnAllocator {
     fn allocate(&mut self, size: u64) -> Result<Address, DriverError> {
         let mut address = 0;
-        supplied(|| (self.allocate)(self.allocator.object, size, &mut address))?;
+        call_upstream(|| (self.allocate)(self.allocator.object, size, &mut address))?;
         if address == 0 { Err(DriverError::OutOfMemory) } else { Ok(address) }
     }
 
     fn release(&mut self, address: Address) -> Result<(), DriverError> {
-        supplied(|| (self.release)(self.allocator.object, address))
+        call_upstream(|| (self.release)(self.allocator.object, address))
     }
 }
 
@@ -122,7 +122,7 @@ extern "C" fn vramscope_private_retain_supplied_pool(
     allocator: OwnAllocator,
     message: &mut Message,
 ) -> Status {
-    change(index, message, |device| device.retain_supplied_pool(pool, Box::new(allocator)))
+    change(index, message, |device| device.retain_upstream_pool(pool, Box::new(allocator)))
 }
 
 #[unsafe(no_mangle)]

@@ -48,7 +48,7 @@ pub struct Recording {
     capacity: usize,
 }
 
-pub struct Recorder {
+pub struct HistoryRecorder {
     device: i32,
     hooks: Hooks,
     recording: Recording,
@@ -61,7 +61,7 @@ pub struct Recorder {
     segments: FxHashMap<Address, Note>,
 }
 
-impl Recorder {
+impl HistoryRecorder {
     pub fn new(device: i32, hooks: Hooks) -> Self {
         let (recording, has_trackers, blocks, segments) = Default::default();
         let (entries, annotations) = (Ring::new(), Ring::new());
@@ -90,7 +90,7 @@ impl Recorder {
     }
 }
 
-impl Listener for Recorder {
+impl Listener for HistoryRecorder {
     fn hear(&mut self, change: Change) {
         let Change { action, address, .. } = change;
         let first = match action {

@@ -4,7 +4,7 @@
 //! stream uses is held back: an event recorded there could never be queried.
 
 use super::lock;
-use super::{Failure, Status};
+use super::{ApiError, Status};
 use crate::engine;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use std::sync::Mutex;
@@ -21,42 +21,42 @@ pub enum Reuse {
     ByTheDriver,
 }
 
-pub struct Block {
+pub struct LiveBlock {
     pub stream: Stream,
     pub on_host: bool,
     pub reuse: Reuse,
     pub other_streams: Vec<Stream>,
 }
 
-pub struct Blocks {
-    live: FxHashMap<Address, Block>,
+pub struct LiveBlocks {
+    live: FxHashMap<Address, LiveBlock>,
     /// Freed, but still live as far as the pool knows.
-    held_back: Vec<(Address, Block)>,
+    held_back: Vec<(Address, LiveBlock)>,
 }
 
-pub static BLOCKS: Mutex<Blocks> =
-    Mutex::new(Blocks { live: FxHashMap::with_hasher(FxBuildHasher), held_back: Vec::new() });
+pub static BLOCKS: Mutex<LiveBlocks> =
+    Mutex::new(LiveBlocks { live: FxHashMap::with_hasher(FxBuildHasher), held_back: Vec::new() });
 
-pub fn add(address: Address, block: Block) {
+pub fn add(address: Address, block: LiveBlock) {
     lock(&BLOCKS).live.insert(address, block);
 }
 
 /// Runs `work` on a live block, under the lock.
-pub fn with<T>(address: Address, work: impl FnOnce(&mut Block) -> T) -> Result<T, Failure> {
+pub fn with<T>(address: Address, work: impl FnOnce(&mut LiveBlock) -> T) -> Result<T, ApiError> {
     lock(&BLOCKS).live.get_mut(&address).map(work).ok_or_else(|| unknown(address))
 }
 
-fn unknown(address: Address) -> Failure {
-    Failure(Status::Invalid, format!("{address:#x} is not the start of a live allocation"))
+fn unknown(address: Address) -> ApiError {
+    ApiError(Status::Invalid, format!("{address:#x} is not the start of a live allocation"))
 }
 
-pub fn free(address: Address) -> Result<(), Failure> {
+pub fn free(address: Address) -> Result<(), ApiError> {
     let block = lock(&BLOCKS).live.remove(&address).ok_or_else(|| unknown(address))?;
     give_back(address, block)
 }
 
 /// Tries again with the blocks that were held back.
-pub fn retry() -> Result<(), Failure> {
+pub fn retry() -> Result<(), ApiError> {
     let held_back = std::mem::take(&mut lock(&BLOCKS).held_back);
     let results = held_back.into_iter().map(|(address, block)| give_back(address, block));
     results.collect::<Vec<_>>().into_iter().collect()
@@ -66,7 +66,7 @@ pub fn devices_in_use() -> Vec<u32> {
     (0..engine::device_count() as u32).filter(|&device| cuda::is_in_use(device)).collect()
 }
 
-fn is_ready(block: &Block) -> Result<bool, DriverError> {
+fn is_ready(block: &LiveBlock) -> Result<bool, DriverError> {
     if block.on_host {
         return Ok(true);
     }
@@ -84,7 +84,7 @@ fn is_ready(block: &Block) -> Result<bool, DriverError> {
 }
 
 /// A driver that fails here is shutting down or broken, and says so to the program's next call.
-fn give_back(address: Address, block: Block) -> Result<(), Failure> {
+fn give_back(address: Address, block: LiveBlock) -> Result<(), ApiError> {
     if is_ready(&block) != Ok(true) {
         lock(&BLOCKS).held_back.push((address, block));
         return Ok(());

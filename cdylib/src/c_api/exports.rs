@@ -3,7 +3,7 @@
 //! No panic crosses this boundary. The only exception that does is the one that
 //! `vramscope_malloc` throws for PyTorch.
 
-use super::{Failure, Status, backward, memory, pytorch, start};
+use super::{ApiError, Status, backward, memory, pytorch, start};
 use crate::engine::{self, Unusable};
 use crate::frames::{Client, NativeStack};
 use crate::lifecycle;
@@ -21,27 +21,27 @@ thread_local! {
     static LAST_ERROR: RefCell<CString> = RefCell::default();
 }
 
-fn guarded<T>(work: impl FnOnce() -> Result<T, Failure>) -> Result<T, Failure> {
+fn guarded<T>(work: impl FnOnce() -> Result<T, ApiError>) -> Result<T, ApiError> {
     let result = catch_unwind(AssertUnwindSafe(work));
-    result.unwrap_or_else(|_| Err(Unusable::Broken.into())).inspect_err(|Failure(_, text)| {
+    result.unwrap_or_else(|_| Err(Unusable::Broken.into())).inspect_err(|ApiError(_, text)| {
         let text = CString::new(text.replace('\0', " ")).unwrap_or_default();
         let _ = LAST_ERROR.try_with(|last| last.replace(text));
     })
 }
 
-fn status(work: impl FnOnce() -> Result<(), Failure>) -> Status {
-    guarded(work).map_or_else(|Failure(status, _)| status, |()| Status::Ok)
+fn status(work: impl FnOnce() -> Result<(), ApiError>) -> Status {
+    guarded(work).map_or_else(|ApiError(status, _)| status, |()| Status::Ok)
 }
 
 /// For functions that return nothing.
-fn aloud(function: &str, work: impl FnOnce() -> Result<(), Failure>) {
-    if let Err(Failure(_, text)) = guarded(work) {
+fn aloud(function: &str, work: impl FnOnce() -> Result<(), ApiError>) {
+    if let Err(ApiError(_, text)) = guarded(work) {
         say(&format!("{function}: {text}\n"));
     }
 }
 
-fn invalid(why: &str) -> Failure {
-    Failure(Status::Invalid, why.into())
+fn invalid(why: &str) -> ApiError {
+    ApiError(Status::Invalid, why.into())
 }
 
 #[unsafe(no_mangle)]
@@ -121,7 +121,7 @@ extern "C" fn vramscope_epoch() {
 
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_report() -> Status {
-    status(|| crate::engine::report_now().map_err(|why| Failure(Status::Failed, why)))
+    status(|| crate::engine::report_now().map_err(|why| ApiError(Status::Failed, why)))
 }
 
 /// # Safety

@@ -1,7 +1,7 @@
 //! Allocating and freeing for callers that can say little about themselves.
 
-use super::blocks::{self, Block, Reuse};
-use super::{Failure, Status, backward, python, pytorch, start};
+use super::blocks::{self, LiveBlock, Reuse};
+use super::{ApiError, Status, backward, python, pytorch, start};
 use crate::engine;
 use crate::frames::{self, Client, NativeStack, PythonCaller};
 use crate::lifecycle::panic_guard::{self, Unreadable};
@@ -19,12 +19,12 @@ pub static STREAMS_ARE_RECORDED: AtomicBool = AtomicBool::new(false);
 /// Whether it is the process's allocator. Then there is no `MemPool`, which needs PyTorch's own.
 static WRAPPER_IS_CURRENT: AtomicBool = AtomicBool::new(false);
 
-fn unsupported(why: &str) -> Failure {
-    Failure(Status::Unsupported, why.into())
+fn unsupported(why: &str) -> ApiError {
+    ApiError(Status::Unsupported, why.into())
 }
 
 /// The one handle by which the pool knows a stream.
-fn identify(stream: u64) -> Result<u64, Failure> {
+fn identify(stream: u64) -> Result<u64, ApiError> {
     match stream {
         LEGACY_STREAM => Ok(0),
         PER_THREAD_STREAM => Err(unsupported(
@@ -35,7 +35,7 @@ fn identify(stream: u64) -> Result<u64, Failure> {
     }
 }
 
-pub fn allocate(size: u64, index: i32, stream: u64) -> Result<Address, Failure> {
+pub fn allocate(size: u64, index: i32, stream: u64) -> Result<Address, ApiError> {
     if size == 0 {
         return Ok(0);
     }
@@ -80,11 +80,11 @@ pub fn allocate(size: u64, index: i32, stream: u64) -> Result<Address, Failure> 
         take(size, stream, &caller)
     };
     let address = panic_guard::allocating(&mut (), usual, |_| take(size, stream, &Unreadable))?;
-    blocks::add(address, Block { stream, on_host, reuse, other_streams: Vec::new() });
+    blocks::add(address, LiveBlock { stream, on_host, reuse, other_streams: Vec::new() });
     Ok(address)
 }
 
-fn take(size: u64, stream: Stream, caller: &impl Caller) -> Result<Address, Failure> {
+fn take(size: u64, stream: Stream, caller: &impl Caller) -> Result<Address, ApiError> {
     let mut device = engine::device(stream.device as i32)?;
     let block = device.allocate(size, stream.handle, caller);
     panic_guard::unlock(device);
@@ -114,7 +114,7 @@ fn reuse_for(client: Client) -> Reuse {
 
 /// A stream is given without its device. So the default stream is taken to be that of every device
 /// in use.
-pub fn record_stream(address: Address, stream: u64) -> Result<(), Failure> {
+pub fn record_stream(address: Address, stream: u64) -> Result<(), ApiError> {
     let (own, on_host) = blocks::with(address, |block| (block.stream, block.on_host))?;
     let is_alone = on_host || engine::device_count() == 1;
     let handle = identify(stream);
@@ -139,7 +139,7 @@ pub fn record_stream(address: Address, stream: u64) -> Result<(), Failure> {
 }
 
 /// `stream` has the block's last use, which need not be the stream that allocated it.
-pub fn free(address: Address, stream: u64) -> Result<(), Failure> {
+pub fn free(address: Address, stream: u64) -> Result<(), ApiError> {
     if address == 0 {
         return Ok(());
     }
@@ -150,7 +150,7 @@ pub fn free(address: Address, stream: u64) -> Result<(), Failure> {
     blocks::free(address)
 }
 
-pub fn empty_cache() -> Result<(), Failure> {
+pub fn empty_cache() -> Result<(), ApiError> {
     blocks::retry()?;
     for index in 0..engine::device_count() {
         engine::device(index)?.pool.empty_cache(None)?;
@@ -158,7 +158,7 @@ pub fn empty_cache() -> Result<(), Failure> {
     Ok(())
 }
 
-pub fn set_fraction(fraction: f64, index: i32) -> Result<(), Failure> {
+pub fn set_fraction(fraction: f64, index: i32) -> Result<(), ApiError> {
     start::ensure_started()?;
     Ok(engine::device(index)?.pool.set_fraction(fraction)?)
 }

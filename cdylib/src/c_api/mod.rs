@@ -31,34 +31,34 @@ pub enum Status {
     Failed = 4,
 }
 
-pub struct Failure(pub Status, pub String);
+pub struct ApiError(pub Status, pub String);
 
-impl From<PoolError> for Failure {
+impl From<PoolError> for ApiError {
     fn from(error: PoolError) -> Self {
         Self(Status::Failed, error.to_string())
     }
 }
 
-impl From<DriverError> for Failure {
+impl From<DriverError> for ApiError {
     fn from(error: DriverError) -> Self {
         Self(Status::Failed, error.to_string())
     }
 }
 
-impl From<SettingsError> for Failure {
+impl From<SettingsError> for ApiError {
     fn from(error: SettingsError) -> Self {
         Self(Status::Invalid, error.0)
     }
 }
 
-impl From<DeviceError> for Failure {
+impl From<DeviceError> for ApiError {
     fn from(error: DeviceError) -> Self {
         let is_full = matches!(error, DeviceError::OutOfMemory { .. });
         Self(if is_full { Status::OutOfMemory } else { Status::Failed }, error.to_string())
     }
 }
 
-impl From<Unusable> for Failure {
+impl From<Unusable> for ApiError {
     fn from(why: Unusable) -> Self {
         match why {
             Unusable::NoSuchDevice(index) => {

@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::mpsc;
 use std::time::Duration;
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const WAIT_FOR_GIL: Duration = Duration::from_secs(10);
 
 pub fn observe(client: Client) {
     static TRIED: [AtomicBool; 2] = [const { AtomicBool::new(false) }; 2];
@@ -39,7 +39,7 @@ pub fn observe(client: Client) {
         work();
         drop(running);
     });
-    let _ = finished.recv_timeout(PATIENCE);
+    let _ = finished.recv_timeout(WAIT_FOR_GIL);
 }
 
 /// Fails only with what is the job's own, such as a KeyboardInterrupt.

@@ -3,7 +3,7 @@
 //! Linking to it, or to any C++ library, would keep C programs from loading this one. So an
 //! exception is built and thrown through the functions that the Itanium C++ ABI lays down.
 
-use super::{Failure, Status};
+use super::{ApiError, Status};
 use crate::system;
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::sync::OnceLock;
@@ -41,7 +41,7 @@ pub fn is_grad_mode() -> bool {
 }
 
 /// Throws `c10::OutOfMemoryError` or `c10::Error`. No `catch_unwind` may be on the stack.
-pub fn throw(Failure(status, text): Failure) -> ! {
+pub fn throw(ApiError(status, text): ApiError) -> ! {
     let is_full = status == Status::OutOfMemory;
     let text = if is_full { text } else { format!("vramscope: {text}") };
     let message = CString::new(text.replace('\0', " ")).unwrap_or_default();

@@ -1,6 +1,6 @@
 //! Starting the engine on the first call, where no adapter has.
 
-use super::{Failure, Status};
+use super::{ApiError, Status};
 use crate::{engine, frames, lifecycle, system};
 use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -67,14 +67,14 @@ fn in_whole_segments(settings: Settings) -> Result<Settings, SettingsError> {
 }
 
 /// Only `driver:host` gives host memory. A caller that expects a GPU's would fail far from here.
-pub fn ensure_started() -> Result<(), Failure> {
+pub fn ensure_started() -> Result<(), ApiError> {
     static AT_EXIT: Once = Once::new();
     if engine::is_started() {
         return Ok(());
     }
     let no_gpu = |why: String| {
         let cure = "To try the program on host memory, set driver:host";
-        Failure(Status::Failed, format!("no GPU can be used: {why}. {cure}"))
+        ApiError(Status::Failed, format!("no GPU can be used: {why}. {cure}"))
     };
     let devices = match settings()?.driver {
         DriverChoice::Host => None,

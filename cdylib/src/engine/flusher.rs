@@ -11,7 +11,7 @@ use vramscope::device::News;
 /// The pause between looks doubles from the first to the second, so a short job is covered too.
 const PAUSES: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(12)];
 /// How long a thread of the job's waits for grave news to reach the disk.
-const PATIENCE: Duration = Duration::from_millis(250);
+const WAIT_FOR_DISK: Duration = Duration::from_millis(250);
 /// So much news is written at once. Beyond that it is written once a second, and nobody waits.
 const BURST: f64 = 16.0;
 /// The pause in which one more is allowed.
@@ -42,12 +42,12 @@ impl State {
 }
 
 #[derive(Default)]
-pub struct Keeper {
+pub struct ReportFlusher {
     state: Mutex<State>,
     changed: Condvar,
 }
 
-impl Keeper {
+impl ReportFlusher {
     /// The first `write` is kept. It is told whether there is news.
     pub fn announce(self: &Arc<Self>, news: News, write: impl FnMut(bool) + Send + 'static) {
         let (mut state, now) = (lock(&self.state), Instant::now());
@@ -55,8 +55,8 @@ impl Keeper {
             return;
         }
         if !state.is_started {
-            let keeper = self.clone();
-            state.is_started = spawn("vramscope-report", move || keeper.run(write)).is_ok();
+            let flusher = self.clone();
+            state.is_started = spawn("vramscope-report", move || flusher.run(write)).is_ok();
         }
         state.announced += 1;
         let (mine, hurry) = (state.announced, state.may_hurry(now));
@@ -67,7 +67,7 @@ impl Keeper {
         }
         if hurry && news == News::Grave && state.is_started {
             let is_unwritten = |state: &mut State| state.covered < mine && !state.is_stopped;
-            drop(self.changed.wait_timeout_while(state, PATIENCE, is_unwritten));
+            drop(self.changed.wait_timeout_while(state, WAIT_FOR_DISK, is_unwritten));
         }
     }
 

@@ -1,6 +1,6 @@
 //! The engine's part in a fork.
 
-use super::reporting::{HERITAGE, Heritage};
+use super::reporting::{FORK_STATE, ForkState};
 use super::{SETUP, Setup, devices, tracing};
 use crate::sync::{MutexGuard, lock};
 use vramscope::device::Device;
@@ -9,7 +9,7 @@ use vramscope::device::Device;
 pub struct Paused {
     setup: MutexGuard<'static, Option<Setup>>,
     devices: Vec<MutexGuard<'static, Device>>,
-    heritage: MutexGuard<'static, Heritage>,
+    fork_state: MutexGuard<'static, ForkState>,
 }
 
 impl Paused {
@@ -17,12 +17,12 @@ impl Paused {
     pub fn new() -> Self {
         let setup = lock(&SETUP);
         let devices = devices().iter().filter_map(|device| device.lock().ok()).collect();
-        Self { setup, devices, heritage: lock(&HERITAGE) }
+        Self { setup, devices, fork_state: lock(&FORK_STATE) }
     }
 
     /// Gives the forked child a history, a trace and a report of its own.
     pub fn enter_child(&mut self) {
-        self.heritage.enter_child();
+        self.fork_state.enter_child();
         for device in &mut self.devices {
             device.restart();
             if self.setup.as_ref().is_some_and(|setup| setup.settings.trace) {

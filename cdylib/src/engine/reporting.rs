@@ -1,41 +1,41 @@
 //! This process's report: making it, writing it, and printing it at the end.
 
-use super::flusher::Keeper;
+use super::flusher::ReportFlusher;
 use super::{SETUP, each_device, tracing};
 use crate::sync::lock;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use vramscope::device::News;
-use vramscope::report::{DeviceReport, Home, Process, Report, Sources};
+use vramscope::report::{DeviceReport, Process, Report, ReportDir, Sources};
 use vramscope::util::os::say;
 
 /// What a forked child inherits. Nothing slow is done under its lock.
 #[derive(Default)]
-pub(super) struct Heritage {
+pub(super) struct ForkState {
     /// The parts of [`Process`] that only the caller knows.
     description: Option<Process>,
     is_unwanted: bool,
-    outlet: Option<Arc<Outlet>>,
+    reporter: Option<Arc<Reporter>>,
 }
 
-pub(super) static HERITAGE: Mutex<Heritage> =
-    Mutex::new(Heritage { description: None, is_unwanted: false, outlet: None });
+pub(super) static FORK_STATE: Mutex<ForkState> =
+    Mutex::new(ForkState { description: None, is_unwanted: false, reporter: None });
 
-impl Heritage {
+impl ForkState {
     /// The parent's outlet is left untouched, since its thread is gone and may have held its locks.
     pub(super) fn enter_child(&mut self) {
-        std::mem::forget(self.outlet.take());
+        std::mem::forget(self.reporter.take());
     }
 }
 
 /// One process's way out for reports. Its locks are held across file operations.
 #[derive(Default)]
-struct Outlet {
-    keeper: Arc<Keeper>,
+struct Reporter {
+    flusher: Arc<ReportFlusher>,
     /// Held from the making of a report to its writing, so that none replaces a later one.
     turn: Mutex<()>,
-    home: Mutex<Home>,
+    dir: Mutex<ReportDir>,
     sources: Mutex<Sources>,
     /// Only the job's threads read the environment, which the job may be changing.
     rank: Mutex<Option<u32>>,
@@ -43,28 +43,29 @@ struct Outlet {
     has_warned: AtomicBool,
 }
 
-fn outlet() -> Arc<Outlet> {
-    lock(&HERITAGE).outlet.get_or_insert_default().clone()
+fn reporter() -> Arc<Reporter> {
+    lock(&FORK_STATE).reporter.get_or_insert_default().clone()
 }
 
 pub fn describe(program: String, python: String, pytorch: String) {
-    lock(&HERITAGE).description = Some(Process { program, python, pytorch, ..Process::default() });
+    lock(&FORK_STATE).description =
+        Some(Process { program, python, pytorch, ..Process::default() });
 }
 
 /// For a process that allocates but is not a job.
 pub fn keep_no_report() {
-    lock(&HERITAGE).is_unwanted = true;
+    lock(&FORK_STATE).is_unwanted = true;
 }
 
 /// Has the report written soon. Called with no lock held, by a thread of the job's.
 pub fn announce(news: News) {
-    if lock(&HERITAGE).is_unwanted {
+    if lock(&FORK_STATE).is_unwanted {
         return;
     }
-    let outlet = outlet();
-    outlet.read_rank();
-    let (own, mut written) = (outlet.clone(), None);
-    outlet.keeper.announce(news, move |is_news| {
+    let reporter = reporter();
+    reporter.read_rank();
+    let (own, mut written) = (reporter.clone(), None);
+    reporter.flusher.announce(news, move |is_news| {
         let activity = Some(each_device().map(|device| device.activity()).collect::<Vec<_>>());
         if is_news || activity != written {
             let _turn = lock(&own.turn);
@@ -78,48 +79,48 @@ pub fn announce(news: News) {
 
 /// Writes and prints the report, once, if this process allocated.
 pub fn finish() {
-    let outlet = outlet();
-    if !outlet.has_ended.swap(true, SeqCst) {
-        outlet.keeper.stop();
+    let reporter = reporter();
+    if !reporter.has_ended.swap(true, SeqCst) {
+        reporter.flusher.stop();
         each_device().filter(|device| device.is_used()).for_each(|mut device| device.finish());
         tracing::finish();
-        if !lock(&HERITAGE).is_unwanted {
-            let _ = outlet.publish();
+        if !lock(&FORK_STATE).is_unwanted {
+            let _ = reporter.publish();
         }
     }
 }
 
 /// Writes and prints a report that the next one replaces. The job's history is left as it is.
 pub fn report_now() -> Result<(), String> {
-    let outlet = outlet();
-    if outlet.has_ended.load(SeqCst) { Ok(()) } else { outlet.publish() }
+    let reporter = reporter();
+    if reporter.has_ended.load(SeqCst) { Ok(()) } else { reporter.publish() }
 }
 
 /// The report as it stands, unless this process has not allocated.
 pub fn current_report() -> Option<Report> {
-    let outlet = outlet();
-    outlet.read_rank();
-    outlet.make(DeviceReport::new)
+    let reporter = reporter();
+    reporter.read_rank();
+    reporter.make(DeviceReport::new)
 }
 
 /// This process's folder, which is claimed below `run_folder` if it has none.
 pub(super) fn own_folder(run_folder: &Path) -> std::io::Result<PathBuf> {
-    let outlet = outlet();
-    if lock(&outlet.rank).is_none() {
-        outlet.read_rank();
+    let reporter = reporter();
+    if lock(&reporter.rank).is_none() {
+        reporter.read_rank();
     }
-    let process = outlet.process();
-    lock(&outlet.home).folder(&process, run_folder)
+    let process = reporter.process();
+    lock(&reporter.dir).folder(&process, run_folder)
 }
 
-impl Outlet {
+impl Reporter {
     fn read_rank(&self) {
         let read = |name| std::env::var(name).ok()?.parse().ok();
         *lock(&self.rank) = ["RANK", "SLURM_PROCID"].into_iter().find_map(read);
     }
 
     fn process(&self) -> Process {
-        let described = lock(&HERITAGE).description.clone().unwrap_or_else(|| {
+        let described = lock(&FORK_STATE).description.clone().unwrap_or_else(|| {
             let path = std::env::current_exe().unwrap_or_default();
             let program = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
             Process { program, ..Process::default() }
@@ -136,7 +137,7 @@ impl Outlet {
             return None;
         }
         let mut report = Report::new(self.process(), notes, devices);
-        lock(&self.sources).illustrate(&mut report);
+        lock(&self.sources).add_excerpts(&mut report);
         report.written = Some(vramscope::units::now());
         report.running = !self.has_ended.load(SeqCst);
         Some(report)
@@ -146,7 +147,7 @@ impl Outlet {
     fn write(&self, report: &Report) -> Result<PathBuf, String> {
         let folder = lock(&SETUP).as_ref().map(|setup| setup.settings.report_dir.join(&setup.run));
         let folder = folder.unwrap_or_default();
-        let written = lock(&self.home).write(report, &folder);
+        let written = lock(&self.dir).write(report, &folder);
         written.map_err(|error| {
             let why = format!(
                 "the report was not written to {}: {error}. Set report_dir to a writable folder.",

@@ -21,7 +21,7 @@ pub use roles::Places;
 
 use crate::sync::lock;
 use direct::Reader;
-use origin::Snapshot;
+use origin::SavedStack;
 use pyo3::prelude::*;
 use rustc_hash::FxBuildHasher;
 use std::any::Any;
@@ -167,7 +167,7 @@ fn mix(hash: u64, word: u64) -> u64 {
 pub struct PythonCaller<'a> {
     fingerprint: u64,
     models: Models,
-    beneath: Option<&'a Snapshot>,
+    beneath: Option<&'a SavedStack>,
     permit: Option<Permit>,
     /// Read in advance where that takes the GIL.
     public_frames: Vec<Frame>,

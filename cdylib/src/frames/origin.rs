@@ -11,7 +11,7 @@ use vramscope::track::{Caller, Context, Frame, Models};
 
 const MAX_CACHED: usize = 1024;
 
-pub struct Snapshot {
+pub struct SavedStack {
     pub fingerprint: u64,
     pub models: Models,
     pub frames: Arc<[Frame]>,
@@ -22,9 +22,9 @@ pub static STACKS: Mutex<FxHashMap<u64, Arc<[Frame]>>> =
 
 pub struct Origin {
     thread: usize,
-    stack: Arc<Snapshot>,
+    stack: Arc<SavedStack>,
     /// What lies beneath `thread`'s own frames, if this backward pass is inside another.
-    beneath: Option<Arc<Snapshot>>,
+    beneath: Option<Arc<SavedStack>>,
 }
 
 impl Origin {
@@ -41,13 +41,13 @@ impl Origin {
             stacks.entry(fingerprint).or_insert(frames).clone()
         });
         let thread = direct::thread_state();
-        let stack = Arc::new(Snapshot { fingerprint, models: caller.models(), frames });
+        let stack = Arc::new(SavedStack { fingerprint, models: caller.models(), frames });
         Self { thread, stack, beneath: outer.and_then(|outer| outer.beneath(thread)).cloned() }
     }
 
     /// The stack to put beneath the frames of `thread`.
     #[inline]
-    pub(super) fn beneath(&self, thread: usize) -> Option<&Arc<Snapshot>> {
+    pub(super) fn beneath(&self, thread: usize) -> Option<&Arc<SavedStack>> {
         if thread == self.thread { self.beneath.as_ref() } else { Some(&self.stack) }
     }
 }

@@ -13,7 +13,7 @@ type Pause = fn() -> Box<dyn Any>;
 /// them unnoticed.
 pub static HIGHER_LOCKS: Mutex<Option<Pause>> = Mutex::new(None);
 
-struct Held {
+struct ForkLocks {
     engine: engine::Paused,
     _frames: frames::Paused,
     _higher: (Option<Box<dyn Any>>, MutexGuard<'static, Option<Pause>>),
@@ -21,7 +21,7 @@ struct Held {
 }
 
 thread_local! {
-    static HELD: Cell<Option<Held>> = const { Cell::new(None) };
+    static HELD: Cell<Option<ForkLocks>> = const { Cell::new(None) };
 }
 
 pub fn register() {
@@ -33,7 +33,7 @@ extern "C" fn before() {
         let (engine, _frames) = (engine::Paused::new(), frames::pause());
         let pause = lock(&HIGHER_LOCKS);
         let _higher = (pause.map(|pause| pause()), pause);
-        held.set(Some(Held { engine, _frames, _higher, searcher: lock(&alerts::SEARCHER) }));
+        held.set(Some(ForkLocks { engine, _frames, _higher, searcher: lock(&alerts::SEARCHER) }));
     });
 }
 

@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use std::ffi::OsString;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use vramscope::guard::{self, Claim, Claims, Spot, Wanted, Witness};
+use vramscope::guard::{self, Claim, Claims, GuardHooks, SiteKey, Wanted};
 use vramscope::report::Process;
 use vramscope::track::{Context, Stacks};
 
@@ -18,17 +18,17 @@ static COLLECTING: AtomicBool = AtomicBool::new(false);
 static PEEK: OnceLock<Py<PyAny>> = OnceLock::new();
 static OPENED: AtomicU64 = AtomicU64::new(0);
 
-const WITNESS: Witness =
-    Witness { locate, is_collecting: || COLLECTING.load(Relaxed), ask_for_holders };
+const HOOKS: GuardHooks =
+    GuardHooks { locate, is_collecting: || COLLECTING.load(Relaxed), ask_for_holders };
 
 /// What a library makes while it is imported is not the scope's doing.
-fn locate(stacks: &mut Stacks) -> Option<Spot> {
+fn locate(stacks: &mut Stacks) -> Option<SiteKey> {
     if !READS_DIRECTLY.load(Relaxed) {
-        return Some(Spot::default());
+        return Some(SiteKey::default());
     }
-    let spot = Spot::of(&PythonCaller::python_only(None, Context::default()), stacks);
-    let mut inner = stacks.lines(spot.site).take_while(|(function, _)| function.library);
-    (!inner.any(|(function, _)| function.file.starts_with("<frozen importlib"))).then_some(spot)
+    let key = SiteKey::of(&PythonCaller::python_only(None, Context::default()), stacks);
+    let mut inner = stacks.lines(key.site).take_while(|(function, _)| function.library);
+    (!inner.any(|(function, _)| function.file.starts_with("<frozen importlib"))).then_some(key)
 }
 
 fn ask_for_holders() {
@@ -72,7 +72,7 @@ impl Scope {
         }
         PEEK.get_or_init(|| peek);
         let id = OPENED.fetch_add(1, Relaxed);
-        engine::each_device().for_each(|mut device| device.open_scope(id, WITNESS));
+        engine::each_device().for_each(|mut device| device.open_scope(id, HOOKS));
         Ok(Self(id))
     }
 

@@ -11,13 +11,13 @@ use vramscope::replay::Run;
 use vramscope::trace::{Op, Trace};
 
 #[derive(Deserialize, Serialize)]
-pub struct Card {
+pub struct Gpu {
     pub name: String,
     pub free: u64,
     pub pytorch: String,
 }
 
-pub struct Player {
+pub struct GpuReplayer {
     child: Child,
     answers: BufReader<ChildStdout>,
 }
@@ -38,18 +38,18 @@ fn encode(op: Op) -> u128 {
     fields.into_iter().map(|(field, shift)| u128::from(field) << shift).sum()
 }
 
-impl Player {
-    pub fn start(python: &Path, trace: &Trace) -> Answer<(Self, Card)> {
+impl GpuReplayer {
+    pub fn start(python: &Path, trace: &Trace) -> Answer<(Self, Gpu)> {
         let mut child = probe::child(python, "_cli._replay");
         let mut child = (child.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn())
             .map_err(|error| format!("cannot run {}: {error}", python.display()))?;
         let answers = BufReader::new(child.stdout.take().ok_or("Python has no output")?);
-        let mut player = Self { child, answers };
-        let card = player.ask(|to| {
+        let mut replayer = Self { child, answers };
+        let card = replayer.ask(|to| {
             writeln!(to, "{}", trace.ops.len() * size_of::<u128>())?;
             trace.ops.iter().try_for_each(|&op| to.write_all(&encode(op).to_le_bytes()))
         })?;
-        Ok((player, card))
+        Ok((replayer, card))
     }
 
     /// `card` becomes a memory fraction.
@@ -76,7 +76,7 @@ impl Player {
     }
 }
 
-impl Drop for Player {
+impl Drop for GpuReplayer {
     /// Waiting closes the child's input, which ends it.
     fn drop(&mut self) {
         let _ = self.child.wait();

@@ -3,10 +3,10 @@
 mod gpu;
 mod results;
 
-use crate::exit::{FAILED, Outcome, Stop, USAGE_ERROR};
+use crate::exit::{CommandResult, FAILED, Stop, USAGE_ERROR};
 use crate::installation::Installation;
 use crate::job::{Job, cannot_run};
-use crate::traces::{self, Found};
+use crate::traces::{self, OpenedTrace};
 use clap::{Args, Parser};
 use results::{ALL, Contender, Measured};
 use std::io::Read;
@@ -44,8 +44,8 @@ struct Options {
 }
 
 impl Bench {
-    pub fn run(self, Installation { python, .. }: &Installation) -> Outcome {
-        let (Found { trace, summary, mut notes }, late) = match self.trace() {
+    pub fn run(self, Installation { python, .. }: &Installation) -> CommandResult {
+        let (OpenedTrace { trace, summary, mut notes }, late) = match self.trace() {
             Some((path, late)) => (traces::open(path)?, Some(late)),
             None => (self.record(python)?, None),
         };
@@ -53,8 +53,8 @@ impl Bench {
         let rounds = options().find_map(|given| given.rounds).map_or(ROUNDS, NonZeroU32::get);
         let failed = |why| Stop(FAILED, format!("the replay failed: {why}"));
         let measured = if cuda::device_count().is_ok_and(|count| count > 0) {
-            let (mut player, card) = gpu::Player::start(python, &trace).map_err(failed)?;
-            let play = |contender: &Contender, card| player.play(contender, card);
+            let (mut replayer, card) = gpu::GpuReplayer::start(python, &trace).map_err(failed)?;
+            let play = |contender: &Contender, card| replayer.play(contender, card);
             Measured::by(play, &ALL, card.free, &trace, rounds).map(|all| all.on(card))
         } else {
             notes.push(
@@ -81,7 +81,7 @@ impl Bench {
     }
 
     /// Runs the job once. Its output goes to standard error, which leaves ours for the results.
-    fn record(&self, python: &Path) -> Result<Found, Stop> {
+    fn record(&self, python: &Path) -> Result<OpenedTrace, Stop> {
         let settings = settings::choose(&[], Some("trace:True"));
         let settings = settings.map_err(|error| Stop(USAGE_ERROR, error.0))?.unwrap_or_default();
         let run = format!("bench-{}", settings::run_name().replace('@', "-"));

@@ -1,6 +1,6 @@
 //! Measuring each allocator, and showing the figures.
 
-use super::gpu::Card;
+use super::gpu::Gpu;
 use crate::layout::{self, mebibytes};
 use crate::traces::Summary;
 use serde_json::json;
@@ -33,7 +33,7 @@ struct Row {
 pub struct Measured {
     rows: Vec<Row>,
     steps: u64,
-    card: Option<Card>,
+    card: Option<Gpu>,
 }
 
 const FIGURES: [&str; 5] =
@@ -69,7 +69,7 @@ impl Measured {
         Ok(Self { rows, steps: trace.steps, card: None })
     }
 
-    pub fn on(self, card: Card) -> Self {
+    pub fn on(self, card: Gpu) -> Self {
         Self { card: Some(card), ..self }
     }
 
@@ -103,7 +103,7 @@ impl Measured {
             }));
         }
         layout::paragraph(&summary.to_string());
-        if let Some(Card { name, free, pytorch }) = &self.card {
+        if let Some(Gpu { name, free, pytorch }) = &self.card {
             let free = size(*free);
             layout::paragraph(&format!(
                 "Replayed through PyTorch {pytorch} on {name}, with {free} free."

@@ -7,29 +7,29 @@ use std::collections::VecDeque;
 
 /// No work uses any of these.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Piece {
+pub(super) enum Resource {
     Mappings(Address, u64),
     Range(Address, u64),
     Page(PageHandle),
 }
 
 /// In the order in which it must go.
-pub(super) type Litter = VecDeque<Piece>;
+pub(super) type DeferredRelease = VecDeque<Resource>;
 
 impl Pool {
     /// Must succeed before anything is mapped into a hole.
-    pub(super) fn sweep_litter(&mut self) -> Result<(), DriverError> {
-        while let Some(&piece) = self.heap.litter.front() {
+    pub(super) fn release_deferred(&mut self) -> Result<(), DriverError> {
+        while let Some(&piece) = self.heap.deferred_release.front() {
             let pager = self.driver.pager()?;
             match piece {
-                Piece::Mappings(address, size) => pager.unmap(address, size)?,
-                Piece::Page(page) => pager.destroy(page)?,
-                Piece::Range(address, size) => {
+                Resource::Mappings(address, size) => pager.unmap(address, size)?,
+                Resource::Page(page) => pager.destroy(page)?,
+                Resource::Range(address, size) => {
                     (self.registry)(self.device, address, false);
                     pager.unreserve(address, size)?;
                 }
             }
-            self.heap.litter.pop_front();
+            self.heap.deferred_release.pop_front();
         }
         Ok(())
     }
@@ -46,7 +46,7 @@ impl Pool {
         });
         let result = result.and_then(|()| pager.grant(address, mapped));
         if result.is_err() && mapped > 0 {
-            self.heap.litter.push_back(Piece::Mappings(address, mapped));
+            self.heap.deferred_release.push_back(Resource::Mappings(address, mapped));
         }
         result
     }

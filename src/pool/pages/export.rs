@@ -22,7 +22,7 @@ impl Heap {
 impl Pool {
     pub(in crate::pool) fn share_pages(&mut self, id: BlockId) -> Result<Shared, DriverError> {
         let heap = &mut self.heap;
-        let parts = heap.windows.loans_of(id).unwrap_or(std::slice::from_ref(&id));
+        let parts = heap.windows.backing_of(id).unwrap_or(std::slice::from_ref(&id));
         let homes = parts.iter().map(|&part| &self.blocks[part]);
         let pages: Vec<_> = homes
             .flat_map(|part| heap.pages.range(heap.homes_of(part.address..part.end())))

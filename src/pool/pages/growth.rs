@@ -1,7 +1,7 @@
 //! Adding pages to the heap.
 
 use super::Page;
-use super::deferred_release::Piece;
+use super::deferred_release::Resource;
 use super::spans::{Span, span_at};
 use crate::driver::{Address, DriverError, PAGE_GRAIN};
 use crate::pool::block::{Block, State};
@@ -57,7 +57,7 @@ impl Pool {
             return Ok(false);
         }
         match self.add_pages(growth, spare, bin) {
-            Err(DriverError::OutOfMemory) => self.sweep_litter().map(|()| false),
+            Err(DriverError::OutOfMemory) => self.release_deferred().map(|()| false),
             other => other.map(|()| true),
         }
     }
@@ -111,7 +111,7 @@ impl Pool {
         self.heap.reserved += bytes;
         self.stats.reserved_bytes.add(false, bytes as i64);
         self.stats.num_device_alloc += 1;
-        self.tell(Action::Map, address, bytes, bin);
+        self.notify(Action::Map, address, bytes, bin);
         Ok(())
     }
 
@@ -129,9 +129,9 @@ impl Pool {
             pager.create(size).map(|handle| pages.push(Page { size, handle }))
         });
         if let Err(error) = created.and_then(|()| self.map_all(address, &pages)) {
-            self.heap.litter.extend(pages.iter().map(|page| Piece::Page(page.handle)));
+            self.heap.deferred_release.extend(pages.iter().map(|page| Resource::Page(page.handle)));
             // What cannot go now goes before the heap next grows.
-            let _ = self.sweep_litter();
+            let _ = self.release_deferred();
             return Err(error);
         }
         Ok(pages)

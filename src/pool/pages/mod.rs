@@ -60,10 +60,10 @@ pub(super) struct Heap {
     budget: budget::Budget,
     /// The stream that last looked beyond its own blocks.
     searcher: u64,
-    common: shared_bin::Common,
+    shared_bin: shared_bin::SharedBin,
     windows: windows::Windows,
     fences: fence::Fences,
-    litter: deferred_release::Litter,
+    deferred_release: deferred_release::DeferredRelease,
     /// Whether the driver has virtual memory, once it has been asked.
     supported: Option<bool>,
     notice: Option<String>,
@@ -82,7 +82,7 @@ impl Heap {
 
     /// The first block of each range, and the blocks in windows.
     pub(super) fn first_blocks(&self) -> impl Iterator<Item = BlockId> {
-        self.ranges.iter().copied().chain(self.windows.tenants())
+        self.ranges.iter().copied().chain(self.windows.aliased_blocks())
     }
 
     #[inline]
@@ -140,7 +140,7 @@ impl Pool {
 
     /// An unindexed block of `size`, from whatever new pages and windows it takes.
     pub(super) fn place_in_heap(&mut self, bin: u32, size: u64) -> Result<BlockId, DriverError> {
-        self.sweep_litter()?;
+        self.release_deferred()?;
         self.gather_for(bin);
         loop {
             let spans = self.usable_spans(bin);

@@ -7,12 +7,12 @@ use crate::pool::block::{Block, BlockId};
 use crate::pool::{Action, BinKey, Pool};
 
 /// Views show the common as the default stream's.
-const COMMON: BinKey = BinKey { pool: None, stream: 0, small: false, paged: true };
+const SHARED_BIN: BinKey = BinKey { pool: None, stream: 0, small: false, paged: true };
 /// A trough is over once the active bytes have risen by one part in this many of their peak.
 const RISE: u64 = 16;
 
 #[derive(Default)]
-pub(super) struct Common {
+pub(super) struct SharedBin {
     pub bin: Option<u32>,
     /// How far fences had passed when it last gained blocks.
     gathered: u64,
@@ -22,7 +22,7 @@ pub(super) struct Common {
     is_falling: bool,
 }
 
-impl Common {
+impl SharedBin {
     /// Whether `active` is a new low, and about as low as the last trough or lower.
     #[inline]
     fn is_at_trough(&mut self, active: u64, peak: u64) -> bool {
@@ -42,12 +42,12 @@ impl Common {
 impl Pool {
     /// An unindexed block of `size` for `bin`, if the common has a closer fit than the bin's own.
     #[inline]
-    pub(in crate::pool) fn take_from_common(&mut self, bin: u32, size: u64) -> Option<BlockId> {
-        let (common, heap) = (self.heap.common.bin?, &mut self.heap);
-        if heap.common.is_at_trough(heap.budget.active, heap.budget.peak) {
+    pub(in crate::pool) fn take_from_shared_bin(&mut self, bin: u32, size: u64) -> Option<BlockId> {
+        let (shared_bin, heap) = (self.heap.shared_bin.bin?, &mut self.heap);
+        if heap.shared_bin.is_at_trough(heap.budget.active, heap.budget.peak) {
             self.gather_idle_blocks();
         }
-        let offer = self.bins[common as usize].free.best_fit(size)?;
+        let offer = self.bins[shared_bin as usize].free.best_fit(size)?;
         let own = self.bins[bin as usize].free.best_fit(size);
         own.is_none_or(|own| offer.size < own.size).then(|| {
             let start = self.blocks[offer.block].address;
@@ -68,11 +68,11 @@ impl Pool {
     fn gather_idle_blocks(&mut self) {
         self.advance_fences();
         let settled = self.heap.fences.settled();
-        if std::mem::replace(&mut self.heap.common.gathered, settled) == settled {
+        if std::mem::replace(&mut self.heap.shared_bin.gathered, settled) == settled {
             return;
         }
-        let common = self.heap.common.bin.unwrap_or_else(|| self.open_bin(COMMON));
-        self.heap.common.bin = Some(common);
+        let shared_bin = self.heap.shared_bin.bin.unwrap_or_else(|| self.open_bin(SHARED_BIN));
+        self.heap.shared_bin.bin = Some(shared_bin);
         let mut idle = Vec::new();
         for bin in self.stocked_bins() {
             self.bins[bin as usize].free.each_from(0, |id| idle.push(id));
@@ -81,10 +81,10 @@ impl Pool {
         for id in idle {
             let Block { address, size, bin, .. } = self.blocks[id];
             self.unindex(id);
-            self.tell(Action::Unmap, address, size, bin);
-            self.tell(Action::Map, address, size, common);
-            self.blocks[id].bin = common;
-            self.merge_and_index(id, COMMON);
+            self.notify(Action::Unmap, address, size, bin);
+            self.notify(Action::Map, address, size, shared_bin);
+            self.blocks[id].bin = shared_bin;
+            self.merge_and_index(id, SHARED_BIN);
         }
     }
 
@@ -92,6 +92,6 @@ impl Pool {
     fn stocked_bins(&self) -> impl Iterator<Item = u32> {
         let stocked =
             (0..).zip(&self.bins).filter(|(_, bin)| bin.key.paged && !bin.free.is_empty());
-        stocked.map(|(at, _)| at).filter(|&at| Some(at) != self.heap.common.bin)
+        stocked.map(|(at, _)| at).filter(|&at| Some(at) != self.heap.shared_bin.bin)
     }
 }

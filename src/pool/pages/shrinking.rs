@@ -1,7 +1,7 @@
 //! Giving idle pages back to the driver.
 
 use super::Heap;
-use super::deferred_release::Piece;
+use super::deferred_release::Resource;
 use super::spans::Span;
 use crate::driver::{Address, DriverError};
 use crate::pool::Pool;
@@ -44,7 +44,7 @@ impl Pool {
         }
         self.heap.budget.room = None;
         self.forget_idle_streams()?;
-        self.sweep_litter().map(|()| released)
+        self.release_deferred().map(|()| released)
     }
 
     fn remove_pages(&mut self, from: BlockId, homes: Range<Address>) {
@@ -66,10 +66,10 @@ impl Pool {
         }
         let heap = &mut self.heap;
         heap.holes.insert(self.blocks[id].address, id);
-        heap.windows.cut_out(&homes, &mut heap.litter);
-        heap.litter.push_back(Piece::Mappings(homes.start, size));
+        heap.windows.cut_out(&homes, &mut heap.deferred_release);
+        heap.deferred_release.push_back(Resource::Mappings(homes.start, size));
         while let Some((&home, page)) = heap.pages.range(homes.clone()).next() {
-            heap.litter.push_back(Piece::Page(page.handle));
+            heap.deferred_release.push_back(Resource::Page(page.handle));
             heap.pages.remove(&home);
             heap.exported.remove(&home);
         }

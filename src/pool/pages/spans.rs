@@ -28,8 +28,8 @@ pub(super) fn span_at(spans: &[Span], address: Address) -> Option<&Span> {
 impl Pool {
     /// By address: the free blocks of this bin and of the common.
     pub(super) fn usable_spans(&mut self, bin: u32) -> Vec<Span> {
-        let (spans, common) = (std::mem::take(&mut self.heap.spans), self.heap.common.bin);
-        self.spans_where(spans, |block| block.bin == bin || Some(block.bin) == common)
+        let (spans, shared_bin) = (std::mem::take(&mut self.heap.spans), self.heap.shared_bin.bin);
+        self.spans_where(spans, |block| block.bin == bin || Some(block.bin) == shared_bin)
     }
 
     /// Refills `spans`. Stretches made only of slivers are left out, which bounds the work.
@@ -99,8 +99,8 @@ impl Pool {
             }
             let Block { address, size, bin: owner, next, .. } = self.blocks[id];
             if staying != Some(owner) {
-                self.tell(Action::Unmap, address, size, owner);
-                staying.inspect(|&bin| self.tell(Action::Map, address, size, bin));
+                self.notify(Action::Unmap, address, size, owner);
+                staying.inspect(|&bin| self.notify(Action::Map, address, size, bin));
             }
             let whole = *taken.get_or_insert(id);
             if whole != id {

@@ -13,19 +13,23 @@ impl Pool {
             if matches!(block.state, State::Live | State::Pending) {
                 active += block.size;
             }
-            if let Some(loans) = heap.windows.loans_of(id) {
+            if let Some(backing) = heap.windows.backing_of(id) {
                 let mut end = at;
-                for loan in loans.iter().map(|&loan| &self.blocks[loan]) {
+                for backing_block in
+                    backing.iter().map(|&backing_block| &self.blocks[backing_block])
+                {
                     let is_behind = heap.windows.mappings().any(|(address, size, home)| {
                         address <= end
-                            && end + loan.size <= address + size
-                            && loan.address == home + (end - address)
+                            && end + backing_block.size <= address + size
+                            && backing_block.address == home + (end - address)
                     });
                     require!(
-                        loan.state == State::Lent && loan.bin == block.bin && is_behind,
+                        backing_block.state == State::Lent
+                            && backing_block.bin == block.bin
+                            && is_behind,
                         "block {at:#x} lies over bytes that it was not lent"
                     );
-                    end += loan.size;
+                    end += backing_block.size;
                 }
                 require!(end == block.end(), "the loans of block {at:#x} do not add up");
                 lent -= block.size as i64;

@@ -1,7 +1,7 @@
 //! Windows: scattered idle pages, mapped side by side.
 
 use super::Heap;
-use super::deferred_release::{Litter, Piece};
+use super::deferred_release::{DeferredRelease, Resource};
 use super::spans::{Span, span_at};
 use crate::driver::{Address, DriverError};
 use crate::pool::block::{Block, BlockId, State};
@@ -26,7 +26,7 @@ struct Window {
     capacity: u64,
     /// By address, and never empty. Where pages were released, there are gaps.
     panes: Vec<Pane>,
-    tenants: u32,
+    aliased_blocks: u32,
     /// When the last tenant left: on the pool's clock, and counted in departures.
     idle_since: (u64, u64),
     /// A graph may hold its addresses, so it goes only with its pages.
@@ -34,18 +34,18 @@ struct Window {
 }
 
 /// A block in a window.
-struct Tenancy {
+struct AliasedBlock {
     window: Address,
     /// The lent blocks behind it, in the window's order.
-    loans: Vec<BlockId>,
+    backing: Vec<BlockId>,
 }
 
 #[derive(Default)]
 pub(super) struct Windows {
     /// Oldest first, which is the order of preference: a new window changes no earlier choice.
     all: Vec<Window>,
-    tenancies: FxHashMap<BlockId, Tenancy>,
-    departures: u64,
+    aliases: FxHashMap<BlockId, AliasedBlock>,
+    frees: u64,
 }
 
 impl Window {
@@ -81,12 +81,12 @@ impl Window {
 }
 
 impl Windows {
-    pub fn tenants(&self) -> impl Iterator<Item = BlockId> {
-        self.tenancies.keys().copied()
+    pub fn aliased_blocks(&self) -> impl Iterator<Item = BlockId> {
+        self.aliases.keys().copied()
     }
 
-    pub fn loans_of(&self, id: BlockId) -> Option<&[BlockId]> {
-        self.tenancies.get(&id).map(|tenancy| &tenancy.loans[..])
+    pub fn backing_of(&self, id: BlockId) -> Option<&[BlockId]> {
+        self.aliases.get(&id).map(|alias| &alias.backing[..])
     }
 
     /// The address, size and first home of every pane.
@@ -96,7 +96,7 @@ impl Windows {
     }
 
     /// Takes idle pages out of every window.
-    pub fn cut_out(&mut self, homes: &Range<Address>, litter: &mut Litter) {
+    pub fn cut_out(&mut self, homes: &Range<Address>, deferred_release: &mut DeferredRelease) {
         self.all.retain_mut(|window| {
             for pane in std::mem::take(&mut window.panes) {
                 let Range { start, end } = pane.homes;
@@ -105,14 +105,15 @@ impl Windows {
                     window.panes.push(pane);
                     continue;
                 }
-                litter.push_back(Piece::Mappings(pane.address + (from - start), to - from));
+                deferred_release
+                    .push_back(Resource::Mappings(pane.address + (from - start), to - from));
                 let rest = [start..from, to..end].into_iter().filter(|rest| !rest.is_empty());
                 let place =
                     |homes: Range<_>| Pane { address: pane.address + (homes.start - start), homes };
                 window.panes.extend(rest.map(place));
             }
             if window.panes.is_empty() {
-                litter.push_back(Piece::Range(window.address, window.size));
+                deferred_release.push_back(Resource::Range(window.address, window.size));
             }
             !window.panes.is_empty()
         });
@@ -121,7 +122,7 @@ impl Windows {
 
 impl Heap {
     pub(in crate::pool) fn keep_windows_in_use(&mut self) {
-        self.windows.all.iter_mut().for_each(|window| window.kept |= window.tenants > 0);
+        self.windows.all.iter_mut().for_each(|window| window.kept |= window.aliased_blocks > 0);
     }
 }
 
@@ -135,7 +136,7 @@ impl Pool {
                     .any(|homes| self.heap.is_exported(homes));
             (!moves_an_export).then_some((at, address))
         })?;
-        Some(self.move_in(at, address..address + size, spans, bin))
+        Some(self.alias_block(at, address..address + size, spans, bin))
     }
 
     pub(super) fn open_window(
@@ -160,9 +161,9 @@ impl Pool {
         }
         let address = self.driver.pager()?.reserve(total)?;
         if let Err(error) = self.map_all(address, &pages) {
-            self.heap.litter.push_back(Piece::Range(address, total));
+            self.heap.deferred_release.push_back(Resource::Range(address, total));
             // What cannot go now goes before the heap next grows.
-            let _ = self.sweep_litter();
+            let _ = self.release_deferred();
             return Err(error);
         }
         (self.registry)(self.device, address, true);
@@ -180,12 +181,12 @@ impl Pool {
             size: total,
             capacity: total - repeated,
             panes,
-            tenants: 0,
+            aliased_blocks: 0,
             idle_since: (0, 0),
             kept: false,
         });
         let at = all.len() - 1;
-        Ok(self.move_in(at, start..start + size, spans, bin))
+        Ok(self.alias_block(at, start..start + size, spans, bin))
     }
 
     fn close_stale_windows(&mut self) -> Result<(), DriverError> {
@@ -193,23 +194,24 @@ impl Pool {
             return Ok(());
         }
         self.advance_fences();
-        let Heap { windows: Windows { all, .. }, fences, litter, .. } = &mut self.heap;
+        let Heap { windows: Windows { all, .. }, fences, deferred_release, .. } = &mut self.heap;
         while all.len() >= MAX_WINDOWS {
             let is_stale = |window: &Window| {
-                window.tenants == 0 && !window.kept && fences.has_passed(window.idle_since.0)
+                window.aliased_blocks == 0 && !window.kept && fences.has_passed(window.idle_since.0)
             };
             let stale = (0..all.len()).filter(|&at| is_stale(&all[at]));
             let Some(stalest) = stale.min_by_key(|&at| all[at].idle_since) else { break };
             let Window { address, size, panes, .. } = all.remove(stalest);
             let mappings =
-                |pane: &Pane| Piece::Mappings(pane.address, pane.homes.end - pane.homes.start);
-            litter.extend(panes.iter().map(mappings).chain([Piece::Range(address, size)]));
+                |pane: &Pane| Resource::Mappings(pane.address, pane.homes.end - pane.homes.start);
+            deferred_release
+                .extend(panes.iter().map(mappings).chain([Resource::Range(address, size)]));
         }
-        self.sweep_litter()
+        self.release_deferred()
     }
 
     /// An unindexed block at `addresses` of a window, whose bytes are all in `spans`.
-    fn move_in(
+    fn alias_block(
         &mut self,
         at: usize,
         addresses: Range<Address>,
@@ -218,40 +220,48 @@ impl Pool {
     ) -> BlockId {
         let is_capturing = self.is_capturing();
         let window = &mut self.heap.windows.all[at];
-        (window.tenants, window.kept) = (window.tenants + 1, window.kept | is_capturing);
+        (window.aliased_blocks, window.kept) =
+            (window.aliased_blocks + 1, window.kept | is_capturing);
         let (window, homes) = (window.address, window.homes_of(addresses.clone()));
         // From the top down, each piece lies at or after its span's first block.
         let mut order: Vec<_> = (0..homes.len()).collect();
         order.sort_unstable_by_key(|&at| std::cmp::Reverse(homes[at].start));
-        let mut loans = vec![BlockId::FIRST; homes.len()];
+        let mut backing = vec![BlockId::FIRST; homes.len()];
         for at in order {
             let span = span_at(spans, homes[at].start).expect("the bytes are in a span");
-            loans[at] = self.take_range(span.first, homes[at].clone(), bin, None);
-            self.blocks[loans[at]].state = State::Lent;
+            backing[at] = self.take_range(span.first, homes[at].clone(), bin, None);
+            self.blocks[backing[at]].state = State::Lent;
         }
         let size = addresses.end - addresses.start;
         let id = self.blocks.insert(Block::alone(addresses.start, size, bin, State::Free));
-        self.heap.windows.tenancies.insert(id, Tenancy { window, loans });
-        self.tell(Action::Map, addresses.start, size, bin);
+        self.heap.windows.aliases.insert(id, AliasedBlock { window, backing });
+        self.notify(Action::Map, addresses.start, size, bin);
         id
     }
 
     /// If the freed block `id` lies in a window, this frees the bytes behind it, and it is gone.
     #[inline(never)]
-    pub(in crate::pool) fn return_loans(&mut self, id: BlockId) -> bool {
+    pub(in crate::pool) fn return_backing(&mut self, id: BlockId) -> bool {
         let windows = &mut self.heap.windows;
-        let Some(Tenancy { window, loans }) = windows.tenancies.remove(&id) else { return false };
+        let Some(AliasedBlock { window, backing }) = windows.aliases.remove(&id) else {
+            return false;
+        };
         let window = windows.all.iter_mut().find(|at| at.address == window);
         let window = window.expect("a window outlasts its tenants");
-        windows.departures += 1;
-        (window.tenants, window.idle_since) =
-            (window.tenants - 1, (self.clock, windows.departures));
+        windows.frees += 1;
+        (window.aliased_blocks, window.idle_since) =
+            (window.aliased_blocks - 1, (self.clock, windows.frees));
         let (Block { address, size, bin, .. }, key) = (self.blocks[id].clone(), self.key_of(id));
         self.blocks.remove(id);
-        self.tell(Action::Unmap, address, size, bin);
-        for loan in loans {
-            self.tell(Action::Map, self.blocks[loan].address, self.blocks[loan].size, bin);
-            self.merge_and_index(loan, key);
+        self.notify(Action::Unmap, address, size, bin);
+        for backing_block in backing {
+            self.notify(
+                Action::Map,
+                self.blocks[backing_block].address,
+                self.blocks[backing_block].size,
+                bin,
+            );
+            self.merge_and_index(backing_block, key);
         }
         true
     }

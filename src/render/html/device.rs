@@ -2,7 +2,7 @@
 
 use super::detail::first;
 use super::markup::{Html, html};
-use super::parts::{Context, badge, missing};
+use super::parts::{Page, badge, missing};
 use super::sites::Sites;
 use super::{MAX_SIZE, errors, flame, growth, segments, timeline};
 use crate::diagnose::{Finding, Kind};
@@ -11,15 +11,15 @@ use crate::units::{grouped, size};
 
 const MAX_PHASES: usize = 4;
 
-pub fn devices(context: Context) -> Html {
-    let report = context.report;
+pub fn devices(page: Page) -> Html {
+    let report = page.report;
     let Some(main) = report.main_device().or(report.devices.first()) else {
         return missing("This report has no devices, so there is nothing to chart.");
     };
     let is_main = |device: &DeviceReport| std::ptr::eq(device, main);
     let mut all: Vec<_> = report.devices.iter().enumerate().collect();
     all.sort_by_key(|(_, device)| !is_main(device));
-    let (shown, note) = first(&all, context.detail.most_of_vital(64), "devices");
+    let (shown, note) = first(&all, page.detail.most_of_vital(64), "devices");
     let mut shown = shown.to_vec();
     shown.sort_by_key(|&(at, _)| at);
 
@@ -37,8 +37,8 @@ pub fn devices(context: Context) -> Html {
             size(device.peak_allocated),
             problems.first().map(|finding| badge(finding.verdict())),
         ));
-        let context = if is_main(device) { context.favoured() } else { context };
-        let view = view(context, at, device, &problems);
+        let page = if is_main(device) { page.favoured() } else { page };
+        let view = view(page, at, device, &problems);
         written += view.len();
         views.push(view);
         // Such a page is made again anyway.
@@ -55,7 +55,7 @@ pub fn devices(context: Context) -> Html {
     )
 }
 
-fn view(context: Context, at: usize, device: &DeviceReport, problems: &[&Finding]) -> Html {
+fn view(page: Page, at: usize, device: &DeviceReport, problems: &[&Finding]) -> Html {
     let sites = Sites::new(&device.table, problems);
     let of_sites = |section: &dyn Fn() -> Html| match &device.table.map {
         _ if !device.tracked => {
@@ -65,11 +65,11 @@ fn view(context: Context, at: usize, device: &DeviceReport, problems: &[&Finding
         _ => section(),
     };
     let sections = [
-        ("timeline", "Timeline", timeline::section(context, device, problems)),
-        ("errors", "Errors and near misses", errors::errors(context, device)),
-        ("growth", "Growth by site", of_sites(&|| growth::section(context, device, &sites))),
-        ("flame", "Flame graph", of_sites(&|| flame::section(context, device, &sites))),
-        ("segments", "Segments", segments::section(context, device, &sites)),
+        ("timeline", "Timeline", timeline::section(page, device, problems)),
+        ("errors", "Errors and near misses", errors::errors(page, device)),
+        ("growth", "Growth by site", of_sites(&|| growth::section(page, device, &sites))),
+        ("flame", "Flame graph", of_sites(&|| flame::section(page, device, &sites))),
+        ("segments", "Segments", segments::section(page, device, &sites)),
     ];
     let sections = sections.iter().filter(|(.., content)| !content.is_empty());
     let links = sections.clone().map(|(id, name, _)| html!("<a href=#{}-{}>{}</a>", id, at, name));

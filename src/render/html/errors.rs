@@ -2,7 +2,7 @@
 
 use super::detail::first;
 use super::markup::{Html, html};
-use super::parts::{Context, badge, card, fact, in_step, name, place};
+use super::parts::{Page, badge, card, fact, in_step, name, place};
 use super::verdict::folded;
 use crate::diagnose::Cause;
 use crate::report::{DeviceReport, ErrorEntry};
@@ -11,8 +11,8 @@ use crate::units::{count, grouped, size};
 const MAX_PARTS: usize = 8;
 
 /// Latest first. Nothing if there were none.
-pub fn errors(context: Context, device: &DeviceReport) -> Html {
-    let most = context.detail.most(16);
+pub fn errors(page: Page, device: &DeviceReport) -> Html {
+    let most = page.detail.most(16);
     let errors: Vec<_> = device.errors.iter().rev().collect();
     let errors = first(&errors, most, "errors").0;
     let unlisted = (device.error_count > errors.len() as u64).then(|| {
@@ -23,17 +23,17 @@ pub fn errors(context: Context, device: &DeviceReport) -> Html {
         )
     });
     let (misses, more_misses) = first(&device.near_misses, most, "near misses");
-    let miss = |miss| folded(context, html!("<span class='badge warn'>Near miss</span>"), miss);
+    let miss = |miss| folded(page, html!("<span class='badge warn'>Near miss</span>"), miss);
     html!(
         "{}{}{}{}",
         unlisted,
-        errors.iter().map(|entry| error(context, entry, device.steps)).collect::<Html>(),
+        errors.iter().map(|entry| error(page, entry, device.steps)).collect::<Html>(),
         misses.iter().rev().map(miss).collect::<Html>(),
         more_misses
     )
 }
 
-fn error(context: Context, entry: &ErrorEntry, steps: u64) -> Html {
+fn error(page: Page, entry: &ErrorEntry, steps: u64) -> Html {
     let (failure, ledger) = (&entry.failure, &entry.failure.card);
     let cause = |cause: &Cause| {
         let weight = if cause.sufficient { "enough alone" } else { "too small alone" };
@@ -55,7 +55,7 @@ fn error(context: Context, entry: &ErrorEntry, steps: u64) -> Html {
     let live = (!failure.live_by_site.is_empty()).then(|| {
         html!(
             "<details><summary>What was live</summary>{}</details>",
-            context.shares(&failure.live_by_site)
+            page.shares(&failure.live_by_site)
         )
     });
     html!(
@@ -72,7 +72,7 @@ fn error(context: Context, entry: &ErrorEntry, steps: u64) -> Html {
         fact("Verdict", badge(failure.verdict)),
         fact("Short by", html!("{}", size(failure.shortfall))),
         lists.map(|(term, list)| fact(term, list)).collect::<Html>(),
-        context.source_of(&failure.stack),
+        page.source_of(&failure.stack),
         live,
         card(ledger, "at the error"),
     )

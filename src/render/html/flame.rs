@@ -1,7 +1,7 @@
 //! Flame graphs: the sites' stacks merged into trees, outermost call at the top.
 
 use super::markup::{Html, exact, html, plain};
-use super::parts::{Context, NO_STACK, in_step, total};
+use super::parts::{NO_STACK, Page, in_step, total};
 use super::sites::{Site, Sites};
 use crate::report::{DeviceReport, Holdings};
 use crate::track::Amount;
@@ -13,18 +13,18 @@ use std::cmp::Reverse;
 const MAX_DEPTH: usize = 96;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Frame {
+enum FlameFrame {
     Line(u32),
     /// Stands in for frames.
     Label(&'static str),
 }
 
 /// The children that a tree has no room for.
-const SMALLER: Frame = Frame::Label("smaller calls");
+const SMALLER: FlameFrame = FlameFrame::Label("smaller calls");
 
 #[derive(Clone)]
 struct Node {
-    frame: Frame,
+    frame: FlameFrame,
     depth: usize,
     bytes: u64,
     blocks: u64,
@@ -34,7 +34,7 @@ struct Node {
 }
 
 impl Node {
-    fn new(frame: Frame, depth: usize) -> Self {
+    fn new(frame: FlameFrame, depth: usize) -> Self {
         Self { frame, depth, bytes: 0, blocks: 0, blamed: 0, children: Vec::new() }
     }
 
@@ -46,7 +46,7 @@ impl Node {
 }
 
 /// Outermost first. Folding keeps the user's frames and the library function that allocated.
-fn path(sites: &Sites, site: &Site, folded: bool) -> Vec<Frame> {
+fn path(sites: &Sites, site: &Site, folded: bool) -> Vec<FlameFrame> {
     let mut stack = site.stack.clone();
     let is_library = |at: &u32| sites.line(*at).library;
     if let Some(own) = stack.iter().position(|at| !is_library(at)).filter(|_| folded) {
@@ -55,17 +55,20 @@ fn path(sites: &Sites, site: &Site, folded: bool) -> Vec<Frame> {
         stack.retain(|at| !is_library(at));
         stack.splice(0..0, inner);
     }
-    let mut frames: Vec<_> = stack.into_iter().rev().map(Frame::Line).collect();
+    let mut frames: Vec<_> = stack.into_iter().rev().map(FlameFrame::Line).collect();
     if frames.len() > MAX_DEPTH {
-        frames.splice(MAX_DEPTH / 2..=frames.len() - MAX_DEPTH / 2, [Frame::Label("more frames")]);
+        frames.splice(
+            MAX_DEPTH / 2..=frames.len() - MAX_DEPTH / 2,
+            [FlameFrame::Label("more frames")],
+        );
     }
-    if frames.is_empty() { vec![Frame::Label(NO_STACK)] } else { frames }
+    if frames.is_empty() { vec![FlameFrame::Label(NO_STACK)] } else { frames }
 }
 
 /// Each node before its children, and those largest first. Beyond `most` nodes, the smallest that
 /// no finding blames are joined.
-fn tree(paths: impl Iterator<Item = (Vec<Frame>, Amount, bool)>, most: usize) -> Vec<Node> {
-    let mut nodes = vec![Node::new(Frame::Label("everything"), 0)];
+fn tree(paths: impl Iterator<Item = (Vec<FlameFrame>, Amount, bool)>, most: usize) -> Vec<Node> {
+    let mut nodes = vec![Node::new(FlameFrame::Label("everything"), 0)];
     let mut edges = FxHashMap::default();
     for (path, Amount { bytes, blocks }, is_blamed) in paths.filter(|(_, it, _)| it.bytes > 0) {
         let (mut at, blamed) = (0, if is_blamed { bytes } else { 0 });
@@ -117,20 +120,20 @@ struct Graphs {
     trees: std::collections::BTreeMap<String, Vec<[u64; 5]>>,
 }
 
-pub fn section(context: Context, device: &DeviceReport, sites: &Sites) -> Html {
+pub fn section(page: Page, device: &DeviceReport, sites: &Sites) -> Html {
     let mut graphs = Graphs::default();
     let (mut names, mut files) = (FxHashMap::default(), FxHashMap::default());
-    let mut name = |frame: Frame| {
+    let mut name = |frame: FlameFrame| {
         *names.entry(frame).or_insert_with(|| {
             graphs.names.push(match frame {
-                Frame::Label(label) => Name(label.into(), None, 0, true, None),
-                Frame::Line(at) => {
+                FlameFrame::Label(label) => Name(label.into(), None, 0, true, None),
+                FlameFrame::Line(at) => {
                     let line = sites.line(at);
                     let file = *files.entry(&line.file).or_insert_with(|| {
                         graphs.files.push(plain(&line.file));
                         graphs.files.len() - 1
                     });
-                    let excerpt = context.excerpt(line).map(|(at, _)| at);
+                    let excerpt = page.excerpt(line).map(|(at, _)| at);
                     Name(plain(&line.function), Some(file), line.line, line.library, excerpt)
                 }
             });
@@ -144,10 +147,13 @@ pub fn section(context: Context, device: &DeviceReport, sites: &Sites) -> Html {
             let listed = (sites.all.iter()).map(|site| {
                 (path(sites, site, folded), measure(&site.entry.held), site.blame.is_some())
             });
-            let rest =
-                (vec![Frame::Label("smaller sites")], measure(&device.table.other_sites), false);
+            let rest = (
+                vec![FlameFrame::Label("smaller sites")],
+                measure(&device.table.other_sites),
+                false,
+            );
             let nodes =
-                tree(listed.chain([rest]), context.detail.most(4096)).into_iter().map(|node| {
+                tree(listed.chain([rest]), page.detail.most(4096)).into_iter().map(|node| {
                     [node.depth as u64, name(node.frame), node.bytes, node.blocks, node.blamed]
                         .map(exact)
                 });
@@ -169,9 +175,9 @@ pub fn section(context: Context, device: &DeviceReport, sites: &Sites) -> Html {
 mod tests {
     use super::*;
 
-    fn shape(paths: &[(&[u32], u64)], most: usize) -> Vec<(usize, Frame, u64, u64)> {
+    fn shape(paths: &[(&[u32], u64)], most: usize) -> Vec<(usize, FlameFrame, u64, u64)> {
         let paths = paths.iter().map(|&(path, bytes)| {
-            let frames = path.iter().copied().map(Frame::Line).collect();
+            let frames = path.iter().copied().map(FlameFrame::Line).collect();
             (frames, Amount { bytes, blocks: 1 }, bytes == 1)
         });
         let nodes = tree(paths, most).into_iter().skip(1);
@@ -180,7 +186,7 @@ mod tests {
 
     #[test]
     fn stacks_merge_and_the_smallest_blameless_nodes_are_joined() {
-        use Frame::Line;
+        use FlameFrame::Line;
         let paths: [(&[u32], _); 4] = [(&[7, 1], 1), (&[8], 4), (&[7, 2, 7], 5), (&[9], 0)];
         let whole = [
             (1, Line(7), 6, 1),

@@ -2,7 +2,7 @@
 
 use super::detail::first;
 use super::markup::{Html, html};
-use super::parts::{Context, badge, meter, missing, total};
+use super::parts::{Page, badge, meter, missing, total};
 use super::sites::{Site, Sites};
 use crate::diagnose::{Purpose, Verdict};
 use crate::report::DeviceReport;
@@ -94,13 +94,13 @@ fn rows<'a>(sites: &'a Sites<'a>) -> Vec<Row<'a>> {
     rows
 }
 
-pub fn section(context: Context, device: &DeviceReport, sites: &Sites) -> Html {
+pub fn section(page: Page, device: &DeviceReport, sites: &Sites) -> Html {
     let rows = rows(sites);
     if rows.is_empty() {
         return missing("No site held any memory.");
     }
     let has_history = device.steps > 1;
-    let (shown, note) = first(&rows, context.detail.most(64), "lines");
+    let (shown, note) = first(&rows, page.detail.most(64), "lines");
     let largest = rows.iter().map(Row::most).max().unwrap_or(0);
     let amount = |bytes| match bytes {
         0 => html!("<span class=faint>none</span>"),
@@ -131,9 +131,9 @@ pub fn section(context: Context, device: &DeviceReport, sites: &Sites) -> Html {
             (at >= ROWS_AT_FIRST).then_some("extra"),
             lead.blame.map(badge),
             purpose,
-            context.quoted_place(lead.own.map(|at| sites.line(at))),
+            page.quoted_place(lead.own.map(|at| sites.line(at))),
             several,
-            context.frames(sites.stack(lead)),
+            page.frames(sites.stack(lead)),
             history,
             amount(row.at_end),
             amount(row.at_peak),

@@ -19,7 +19,7 @@ mod verdict;
 use crate::report::Report;
 use detail::Detail;
 use markup::{Html, html};
-use parts::Context;
+use parts::Page;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 /// No page is larger than this, in bytes.
@@ -45,36 +45,36 @@ const SCRIPT: &str = concat!(
 
 /// The page. `preface` is plain text about the run's other ranks, shown under the verdict.
 pub fn render(report: &Report, preface: &[String]) -> String {
-    let mut page = String::new();
+    let mut html = String::new();
     for detail in Detail::ever_less() {
-        page = render_with(Context::new(report, detail), preface);
-        if page.len() <= MAX_SIZE {
+        html = render_with(Page::new(report, detail), preface);
+        if html.len() <= MAX_SIZE {
             break;
         }
     }
-    page
+    html
 }
 
-fn render_with(context: Context, preface: &[String]) -> String {
+fn render_with(page: Page, preface: &[String]) -> String {
     let body = html!(
         "{}{}{}{}{}",
-        verdict::verdict(context.favoured()),
-        verdict::other_ranks(context, preface),
-        device::devices(context),
-        verdict::other_findings(context.favoured()),
-        parts::sources(context),
+        verdict::verdict(page.favoured()),
+        verdict::other_ranks(page, preface),
+        device::devices(page),
+        verdict::other_findings(page.favoured()),
+        parts::sources(page),
     );
     // A second defence, behind escaping. It depends on the job's text, which so cannot contain it.
     let nonce = BuildHasherDefault::<DefaultHasher>::default().hash_one(&body);
     html!(
         include_str!("assets/page.html"),
         nonce,
-        verdict::title(context.report),
+        verdict::title(page.report),
         Html::trusted(STYLE),
         Html::trusted(include_str!("assets/dark.css")),
-        verdict::process(context.report),
+        verdict::process(page.report),
         body,
-        context.report.vramscope,
+        page.report.vramscope,
         nonce,
         Html::trusted(SCRIPT),
     )

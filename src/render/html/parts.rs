@@ -9,14 +9,14 @@ use crate::units::{count, grouped, size};
 pub const NO_STACK: &str = "code with no Python stack";
 
 #[derive(Clone, Copy)]
-pub struct Context<'a> {
+pub struct Page<'a> {
     pub report: &'a Report,
     /// The first of the report's, however much `detail` a section has.
     pub excerpts: &'a [Excerpt],
     pub detail: Detail,
 }
 
-impl<'a> Context<'a> {
+impl<'a> Page<'a> {
     pub fn new(report: &'a Report, detail: Detail) -> Self {
         Self {
             report,
@@ -119,15 +119,15 @@ impl<'a> Context<'a> {
 }
 
 /// Every excerpt. The charts copy theirs from here.
-pub fn sources(context: Context) -> Html {
-    let listings: Html = context.excerpts.iter().map(|excerpt| context.listing(excerpt)).collect();
+pub fn sources(page: Page) -> Html {
+    let listings: Html = page.excerpts.iter().map(|excerpt| page.listing(excerpt)).collect();
     if listings.is_empty() {
         return html!("<p class=note>This report has no source text.</p>");
     }
     html!(
         "<section><h2>Source</h2><details><summary>{} of the job’s code</summary>\
          <div id=sources>{}</div></details></section>",
-        count(context.excerpts.len() as u64, "excerpt"),
+        count(page.excerpts.len() as u64, "excerpt"),
         listings
     )
 }

@@ -2,7 +2,7 @@
 
 use super::detail::first;
 use super::markup::{Html, exact, html, plain};
-use super::parts::{Context, NO_STACK, missing, total};
+use super::parts::{NO_STACK, Page, missing, total};
 use super::sites::Sites;
 use crate::diagnose::{MappedSegment, SegmentMap, Stretch};
 use crate::report::DeviceReport;
@@ -105,7 +105,7 @@ fn summary(map: &SegmentMap, steps: u64) -> String {
     format!("{moment}, {pins}.{}", omitted.unwrap_or_default())
 }
 
-pub fn section(context: Context, device: &DeviceReport, sites: &Sites) -> Html {
+pub fn section(page: Page, device: &DeviceReport, sites: &Sites) -> Html {
     let Some(map) = &device.table.map else {
         return missing("This report has no map of the segments.");
     };
@@ -115,7 +115,7 @@ pub fn section(context: Context, device: &DeviceReport, sites: &Sites) -> Html {
     let owners = owners(&map.segments, sites);
     let mut named: Vec<_> = owners.iter().take(LISTED_OWNERS).map(|&(owner, _)| owner).collect();
     let mut places: FxHashMap<_, _> = named.iter().copied().zip(0..).collect();
-    let (shown, note) = first(&map.segments, context.detail.most(256), "segments");
+    let (shown, note) = first(&map.segments, page.detail.most(256), "segments");
     let mut stretch = |stretch: &Stretch| {
         let place = (used(stretch) > 0).then(|| {
             *places.entry(Owner::of(stretch, sites)).or_insert_with_key(|&owner| {
@@ -141,7 +141,7 @@ pub fn section(context: Context, device: &DeviceReport, sites: &Sites) -> Html {
              <span>{1}<span class=faint>pins {2} with {3} live</span></span></button>",
             at,
             match owner {
-                Owner::Line(at) => context.quoted_place(Some(sites.line(at))),
+                Owner::Line(at) => page.quoted_place(Some(sites.line(at))),
                 _ => html!("{}", owner.name(sites)),
             },
             size(pins),

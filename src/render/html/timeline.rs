@@ -1,7 +1,7 @@
 //! The timeline's series and marks, and where a leak leads.
 
 use super::markup::{Html, exact, html, plain};
-use super::parts::{Context, missing, name, reserved, room};
+use super::parts::{Page, missing, name, reserved, room};
 use crate::diagnose::Finding;
 use crate::report::{DeviceReport, Origin, TimelineRow};
 use crate::units::{count, grouped, size, two_figures};
@@ -19,7 +19,7 @@ struct Mark {
 
 /// The step that a fatal error cut short.
 #[derive(Serialize)]
-struct Ending {
+struct FailedStep {
     step: u64,
     peak: u64,
     reserved: u64,
@@ -39,7 +39,7 @@ struct Chart {
     phases: Vec<String>,
     room: Option<u64>,
     marks: Vec<Mark>,
-    ending: Option<Ending>,
+    ending: Option<FailedStep>,
     /// The step and bytes at each end of a line.
     projection: Option<[[u64; 2]; 2]>,
 }
@@ -106,10 +106,10 @@ impl Chart {
     }
 }
 
-pub fn section(context: Context, device: &DeviceReport, problems: &[&Finding]) -> Html {
-    let mut chart = Chart::new(&device.timeline, context.detail.most(4096));
+pub fn section(page: Page, device: &DeviceReport, problems: &[&Finding]) -> Html {
+    let mut chart = Chart::new(&device.timeline, page.detail.most(4096));
     let Some(&last) = chart.step.last() else {
-        return missing(match context.report.origin {
+        return missing(match page.report.origin {
             _ if !device.tracked => "Tracking failed on this device, so there is no timeline.",
             Origin::Snapshot => "The snapshot shows no steps, so there is no timeline.",
             _ => "No step had ended, so there is no timeline.",
@@ -117,8 +117,8 @@ pub fn section(context: Context, device: &DeviceReport, problems: &[&Finding]) -
     };
     let card = device.fatal_error().map(|error| &error.card).or(device.card.as_ref());
     chart.room = card.map(room).filter(|&room| room > 0).map(exact);
-    chart.add_errors(device, context.detail.most_of_vital(32));
-    chart.ending = device.fatal_error().map(|error| Ending {
+    chart.add_errors(device, page.detail.most_of_vital(32));
+    chart.ending = device.fatal_error().map(|error| FailedStep {
         step: exact(error.step),
         peak: exact(error.card.live),
         reserved: exact(reserved(&error.card)),

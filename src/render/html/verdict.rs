@@ -2,7 +2,7 @@
 
 use super::detail::first;
 use super::markup::{Html, html};
-use super::parts::{Context, badge, card, fact, in_step, name, place, through, total};
+use super::parts::{Page, badge, card, fact, in_step, name, place, through, total};
 use crate::diagnose::{CardLedger, Finding, Kind, Line, Purpose, Verdict};
 use crate::report::{DeviceFinding, DeviceReport, Origin, Report, TimelineRow};
 use crate::units::{count, grouped, size};
@@ -47,8 +47,8 @@ pub fn process(report: &Report) -> Html {
     parts.iter().flatten().map(|part| html!("<li>{}", part)).collect()
 }
 
-pub fn verdict(context: Context) -> Html {
-    let report = context.report;
+pub fn verdict(page: Page) -> Html {
+    let report = page.report;
     let (heading, summary) = headline(report);
     let (reason, others) = problems(report);
     let device = report.main_device();
@@ -68,7 +68,7 @@ pub fn verdict(context: Context) -> Html {
     let running = report.running.then_some(Html::trusted(
         "<li>The job had not exited when this was written. It was still running, or was killed.",
     ));
-    let (notes, more_notes) = first(&report.notes, context.detail.most_of_vital(32), "notes");
+    let (notes, more_notes) = first(&report.notes, page.detail.most_of_vital(32), "notes");
     html!(
         "<section id=verdict class='panel {}'><h1>{}</h1><p class=lead>{}</p>\
          <div class=columns><dl>{}</dl><div>{}{}</div></div><ul class=notes>{}{}</ul>{}</section>",
@@ -76,7 +76,7 @@ pub fn verdict(context: Context) -> Html {
         heading,
         summary,
         facts,
-        reason.map(|entry| evidence(context, &entry.finding)),
+        reason.map(|entry| evidence(page, &entry.finding)),
         device.and_then(memory),
         running,
         notes.iter().map(|note| html!("<li>{}", note)).collect::<Html>(),
@@ -132,7 +132,7 @@ fn facts(finding: &Finding) -> Html {
     html!("{}{}{}<dt class=fix>Fix<dd class=fix>{}", origin, holds, holder, finding.advice)
 }
 
-fn evidence(context: Context, finding: &Finding) -> Html {
+fn evidence(page: Page, finding: &Finding) -> Html {
     if finding.verdict() == Verdict::Outside {
         return Html::default();
     }
@@ -140,10 +140,10 @@ fn evidence(context: Context, finding: &Finding) -> Html {
         html!(
             "<details><summary>The {} largest sites</summary>{}</details>",
             finding.sites.len(),
-            context.shares(&finding.sites)
+            page.shares(&finding.sites)
         )
     });
-    html!("{}{}", context.source_of(&finding.stack), sites)
+    html!("{}{}", page.source_of(&finding.stack), sites)
 }
 
 /// What else the reader should know at once about the verdict's device.
@@ -176,12 +176,12 @@ fn circumstances(report: &Report, device: &DeviceReport) -> Html {
     html!("{}{}{}{}", failed, miss, recovered, steady)
 }
 
-pub fn other_ranks(context: Context, preface: &[String]) -> Html {
+pub fn other_ranks(page: Page, preface: &[String]) -> Html {
     if preface.is_empty() {
         return Html::default();
     }
     let lines: Vec<_> = preface.iter().flat_map(|text| text.split('\n')).collect();
-    let (lines, note) = first(&lines, context.detail.most_of_vital(512), "lines");
+    let (lines, note) = first(&lines, page.detail.most_of_vital(512), "lines");
     html!(
         "<section id=ranks><h2>The whole run</h2><pre class=panel tabindex=0>{}</pre>{}</section>",
         lines.iter().map(|line| html!("{}\n", line)).collect::<Html>(),
@@ -190,7 +190,7 @@ pub fn other_ranks(context: Context, preface: &[String]) -> Html {
 }
 
 /// A finding that opens to show its facts.
-pub fn folded(context: Context, label: Html, finding: &Finding) -> Html {
+pub fn folded(page: Page, label: Html, finding: &Finding) -> Html {
     html!(
         "<details class=panel><summary>{} {} <span class=faint>{}</span></summary>\
          <div class=columns><dl>{}</dl><div>{}</div></div></details>",
@@ -198,19 +198,19 @@ pub fn folded(context: Context, label: Html, finding: &Finding) -> Html {
         place(finding.stack.own_line()),
         finding.summary,
         facts(finding),
-        evidence(context, finding)
+        evidence(page, finding)
     )
 }
 
-pub fn other_findings(context: Context) -> Html {
-    let (_, others) = problems(context.report);
+pub fn other_findings(page: Page) -> Html {
+    let (_, others) = problems(page.report);
     if others.is_empty() {
         return Html::default();
     }
-    let (shown, note) = first(&others, context.detail.most(50), "findings");
+    let (shown, note) = first(&others, page.detail.most(50), "findings");
     let one = |entry: &&DeviceFinding| {
         let label = html!("{} on {},", badge(entry.finding.verdict()), entry.device);
-        folded(context, label, &entry.finding)
+        folded(page, label, &entry.finding)
     };
     html!(
         "<section id=findings><h2>Other findings</h2>\

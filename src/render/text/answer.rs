@@ -1,7 +1,7 @@
 //! The head of a report. The verdict, the evidence, the line, the holder and the start of the fix
 //! take five lines at most. What has to be cut for that follows the fix in full.
 
-use super::sheet::{Ink, ROOM, Sheet, width};
+use super::sheet::{Colour, ROOM, Sheet, width};
 use crate::diagnose::{Finding, Kind, Line, Verdict};
 use crate::report::Report;
 use crate::units::{count, size};
@@ -25,9 +25,9 @@ pub(super) fn source<'a>(report: &'a Report, line: &Line) -> Option<&'a str> {
 pub(super) fn write(sheet: &mut Sheet, report: &Report, tags: &[String]) {
     let tags = if tags.is_empty() { String::new() } else { format!(" ({})", tags.join("; ")) };
     let headline = |summary: &str| format!("vramscope{tags}: {summary}");
-    let (ink, title) = (Ink::of(report.verdict), report.verdict.title());
+    let (colour, title) = (Colour::of(report.verdict), report.verdict.title());
     let Some(finding) = reason(report) else {
-        return sheet.headline(&headline(&report.summary), ink, title);
+        return sheet.headline(&headline(&report.summary), colour, title);
     };
     let label = match finding.verdict() {
         Verdict::Outside => None,
@@ -43,7 +43,7 @@ pub(super) fn write(sheet: &mut Sheet, report: &Report, tags: &[String]) {
     let needs = |summary: &str| sheet.hang(&headline(summary)).len();
     let (summary, later) = split(&report.summary, room, source.is_some(), needs);
     let mut spare = room.saturating_sub(needs(summary));
-    sheet.headline(&headline(summary), ink, title);
+    sheet.headline(&headline(summary), colour, title);
 
     let mut cut = Vec::from_iter((!later.is_empty()).then_some(("evidence", later)));
     if later.starts_with(OUTLOOK.trim_start()) {

@@ -1,6 +1,6 @@
 //! Live and reserved memory over the steps, in characters.
 
-use super::sheet::{Ink, Sheet};
+use super::sheet::{Colour, Sheet};
 use crate::diagnose::CardLedger;
 use crate::report::DeviceReport;
 use crate::units::{grouped, size};
@@ -10,7 +10,7 @@ const HEIGHT: u64 = 8;
 pub(super) const LINES: usize = HEIGHT as usize + 7;
 const COLUMNS: usize = 64;
 const AXIS: usize = 14;
-const INKS: [Ink; 4] = [Ink::Live, Ink::Plain, Ink::Bad, Ink::Faint];
+const COLOURS: [Colour; 4] = [Colour::Live, Colour::Plain, Colour::Bad, Colour::Faint];
 
 /// Live at the end of a step, live at the peak, that with a refused request, and reserved.
 type Levels = [u64; 4];
@@ -71,7 +71,7 @@ fn history(
     };
     let columns: [Levels; COLUMNS] = std::array::from_fn(column);
     let most = |layer: usize| columns.iter().map(|levels| levels[layer]).max().unwrap_or(0);
-    let top = (0..INKS.len()).map(most).max().unwrap_or(0);
+    let top = (0..COLOURS.len()).map(most).max().unwrap_or(0);
     sheet.gap();
     for height in (1..=HEIGHT).rev() {
         let label = match height {
@@ -82,15 +82,15 @@ fn history(
         let layer = |it: &Levels| it.iter().position(|&bytes| scaled(bytes, top, HEIGHT) >= height);
         let runs = columns.each_ref().map(layer);
         let runs = Vec::from_iter(runs.chunk_by(|a, b| a == b).map(|run| match run[0] {
-            Some(layer) => (INKS[layer], glyphs.layers[layer].repeat(run.len())),
-            None => (Ink::Plain, " ".repeat(run.len())),
+            Some(layer) => (COLOURS[layer], glyphs.layers[layer].repeat(run.len())),
+            None => (Colour::Plain, " ".repeat(run.len())),
         }));
         let axis = format!("{label:>AXIS$} {}", glyphs.wall);
-        let runs = runs.iter().map(|(ink, text)| (*ink, &**text));
-        sheet.line(&Vec::from_iter([(Ink::Plain, &*axis)].into_iter().chain(runs)));
+        let runs = runs.iter().map(|(colour, text)| (*colour, &**text));
+        sheet.line(&Vec::from_iter([(Colour::Plain, &*axis)].into_iter().chain(runs)));
     }
     let floor = format!("{:>AXIS$} {}{}", 0, glyphs.corner, glyphs.floor.repeat(COLUMNS));
-    sheet.line(&[(Ink::Plain, &floor)]);
+    sheet.line(&[(Colour::Plain, &floor)]);
     let failed = if device.fatal_error().is_some() { "out of memory in " } else { "" };
     let start = format!("step {}", grouped(first.0));
     let (end, rest) = (format!("{failed}step {}", grouped(last.0)), COLUMNS - start.len());
@@ -103,9 +103,9 @@ fn history(
         device.fatal_error().map(|it| format!("the request that failed, {}", size(it.requested))),
         Some(format!("reserved, up to {}", size(most(3)))),
     ];
-    for ((ink, glyph), text) in INKS.into_iter().zip(glyphs.layers).zip(legend) {
+    for ((colour, glyph), text) in COLOURS.into_iter().zip(glyphs.layers).zip(legend) {
         if let Some(text) = text {
-            sheet.line(&[(ink, &format!("{:AXIS$}  {glyph} ", "")), (Ink::Plain, &text)]);
+            sheet.line(&[(colour, &format!("{:AXIS$}  {glyph} ", "")), (Colour::Plain, &text)]);
         }
     }
 }

@@ -10,7 +10,7 @@ const LABEL_WIDTH: usize = 16;
 /// The columns beside a label.
 pub(super) const ROOM: usize = WIDTH - LABEL_WIDTH;
 /// In characters. No honest sentence is longer.
-const LONGEST_TEXT: usize = 4096;
+const MAX_TEXT: usize = 4096;
 const CUT: &str = "...";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -43,7 +43,7 @@ pub fn printable(text: &str, style: Style) -> String {
     let mut line = String::new();
     for (at, letter) in text.chars().enumerate() {
         let _ = match u32::from(letter) {
-            _ if at == LONGEST_TEXT => return line + CUT,
+            _ if at == MAX_TEXT => return line + CUT,
             _ if matches!(letter, '\t' | '\n') => line.write_char(' '),
             _ if !steers(letter) && (letter.is_ascii() || !style.ascii) => line.write_char(letter),
             code @ ..0x100 => write!(line, "\\x{code:02x}"),
@@ -83,7 +83,7 @@ fn start(text: &str, columns: usize) -> &str {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Ink {
+pub(super) enum Colour {
     Plain,
     Faint,
     Strong,
@@ -92,7 +92,7 @@ pub(super) enum Ink {
     Live,
 }
 
-impl Ink {
+impl Colour {
     pub fn of(verdict: Verdict) -> Self {
         if verdict == Verdict::Healthy { Self::Good } else { Self::Bad }
     }
@@ -115,26 +115,26 @@ impl Sheet {
     }
 
     /// One line, which is cut if it is too long.
-    pub(super) fn line(&mut self, spans: &[(Ink, &str)]) {
+    pub(super) fn line(&mut self, spans: &[(Colour, &str)]) {
         let mut left = WIDTH;
-        for &(ink, text) in spans {
+        for &(colour, text) in spans {
             let text = self.fit(text, left);
             left -= width(&text);
-            self.paint(ink, &text);
+            self.paint(colour, &text);
         }
         self.text.truncate(self.text.trim_end_matches(' ').len());
         self.text.push('\n');
     }
 
-    fn paint(&mut self, ink: Ink, text: &str) {
-        let code = match ink {
+    fn paint(&mut self, colour: Colour, text: &str) {
+        let code = match colour {
             _ if !self.style.colour || text.trim().is_empty() => return self.text += text,
-            Ink::Plain => return self.text += text,
-            Ink::Faint => "2",
-            Ink::Strong => "1",
-            Ink::Bad => "1;31",
-            Ink::Good => "1;32",
-            Ink::Live => "36",
+            Colour::Plain => return self.text += text,
+            Colour::Faint => "2",
+            Colour::Strong => "1",
+            Colour::Bad => "1;31",
+            Colour::Good => "1;32",
+            Colour::Live => "36",
         };
         let _ = write!(self.text, "\x1b[{code}m{text}\x1b[0m");
     }
@@ -186,17 +186,17 @@ impl Sheet {
     }
 
     pub fn paragraph(&mut self, text: &str) {
-        self.headline(text, Ink::Plain, "");
+        self.headline(text, Colour::Plain, "");
     }
 
     /// A paragraph in which `word` stands out.
-    pub(super) fn headline(&mut self, text: &str, ink: Ink, word: &str) {
+    pub(super) fn headline(&mut self, text: &str, colour: Colour, word: &str) {
         for line in self.hang(text) {
             match line.split_once(word) {
                 Some((before, after)) => {
-                    self.line(&[(Ink::Plain, before), (ink, word), (Ink::Plain, after)])
+                    self.line(&[(Colour::Plain, before), (colour, word), (Colour::Plain, after)])
                 }
-                None => self.line(&[(Ink::Plain, &line)]),
+                None => self.line(&[(Colour::Plain, &line)]),
             }
         }
     }
@@ -208,7 +208,7 @@ impl Sheet {
     pub(super) fn lines(&mut self, label: &str, lines: Vec<String>) {
         for (at, line) in lines.iter().enumerate() {
             let label = self.label(if at == 0 { label } else { "" });
-            self.line(&[(Ink::Strong, &label), (Ink::Plain, line)]);
+            self.line(&[(Colour::Strong, &label), (Colour::Plain, line)]);
         }
     }
 
@@ -233,7 +233,7 @@ impl Sheet {
     /// A row in which a long word passes the margin.
     pub(super) fn unbroken_row(&mut self, label: &str, text: &str) {
         let lines = self.wrap_with(text, Options::new(ROOM).break_words(false));
-        self.paint(Ink::Strong, &self.label(label));
+        self.paint(Colour::Strong, &self.label(label));
         self.text += &lines.join(&format!("\n{:LABEL_WIDTH$}", ""));
         self.text.push('\n');
     }

@@ -1,7 +1,7 @@
 //! The lines that hold the most.
 
 use super::places::{Grain, Place, Places, add};
-use super::sheet::{Ink, Sheet, WIDTH, width};
+use super::sheet::{Colour, Sheet, WIDTH, width};
 use crate::diagnose::Purpose;
 use crate::report::{DeviceReport, Report};
 use crate::units::{rate, size};
@@ -37,21 +37,22 @@ pub(super) fn write(sheet: &mut Sheet, report: &Report, device: &DeviceReport) {
     let bytes = |bytes: u64| if bytes == 0 { "-".into() } else { size(bytes) };
     let end = if error.is_some() { "at error" } else { "at end" };
     sheet.gap();
-    sheet.line(&[(Ink::Strong, &(figures(["at peak", end, "a step"]) + "top sites"))]);
+    sheet.line(&[(Colour::Strong, &(figures(["at peak", end, "a step"]) + "top sites"))]);
     for place in &listed {
         let growth = place.leak.map(|_| format!("+{}", rate(place.bytes_per_step)));
         let cells = [&*bytes(place.at_peak), &bytes(place.at_end), growth.as_deref().unwrap_or("")];
-        let (cells, ink) = (figures(cells), if growth.is_some() { Ink::Bad } else { Ink::Plain });
+        let (cells, colour) =
+            (figures(cells), if growth.is_some() { Colour::Bad } else { Colour::Plain });
         let room = WIDTH.saturating_sub(cells.len());
-        sheet.line(&[(ink, &cells), (Ink::Plain, &name(sheet, place, room))]);
+        sheet.line(&[(colour, &cells), (Colour::Plain, &name(sheet, place, room))]);
         if let Some(layer) = place.layer {
             let layer = format!("  via {}", sheet.place(layer, room.saturating_sub(6)));
-            sheet.line(&[(Ink::Plain, &" ".repeat(cells.len())), (Ink::Faint, &layer)]);
+            sheet.line(&[(Colour::Plain, &" ".repeat(cells.len())), (Colour::Faint, &layer)]);
         }
     }
     if others != (0, 0) {
         let cells = figures([&bytes(others.0), &bytes(others.1), ""]);
-        sheet.line(&[(Ink::Plain, &cells), (Ink::Plain, "all other sites")]);
+        sheet.line(&[(Colour::Plain, &cells), (Colour::Plain, "all other sites")]);
     }
 }
 

@@ -98,16 +98,16 @@ impl View {
     }
 
     /// It changes when there is something new to say, and not when only the figures have.
-    pub fn story(&self) -> String {
+    pub fn signature(&self) -> String {
         let groups =
             self.ranks.groups.iter().map(|group| &self.run.members[group.members[0]].digest);
-        let mut stories = Vec::from_iter(
+        let mut signatures = Vec::from_iter(
             groups.map(|it| format!("{:?}", (it.verdict, &it.line, it.failure.is_some()))),
         );
-        stories.sort();
-        stories.dedup();
+        signatures.sort();
+        signatures.dedup();
         let holder = answer::reason(self.report()).and_then(|it| Some(it.holder.as_ref()?.kind));
-        format!("{stories:?} {holder:?}")
+        format!("{signatures:?} {holder:?}")
     }
 
     /// What a report that is not the final one means.

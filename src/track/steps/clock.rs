@@ -1,10 +1,10 @@
 //! The job's steps, epochs and phases: found by its lanes, unless the job says otherwise.
 
-use super::detector::{Ended, Kind, Lane, Sighting, Visit};
+use super::detector::{EndedSteps, LoopDetector, LoopEvent, StepKind, Visit};
 use crate::track::stack::{Call, Models};
 use serde::{Deserialize, Serialize};
 
-const MAX_LANES: usize = 64;
+const MAX_DETECTORS: usize = 64;
 const MAX_PHASES: usize = 256;
 /// Another lane takes over once it has made this many steps while the leader did nothing.
 const TAKEOVER_STEPS: u64 = 8;
@@ -66,9 +66,9 @@ struct Count {
     now: Time,
     epochs: u64,
     phases: Vec<Phase>,
-    last_kind: Kind,
+    last_kind: StepKind,
     /// The strongest kind of step so far. Only such a step opens an epoch that was found.
-    top_kind: Kind,
+    top_kind: StepKind,
     /// A new epoch begins with the first suitable step from this one on.
     epoch_due: Option<u64>,
 }
@@ -77,9 +77,9 @@ struct Count {
 pub struct Clock {
     count: Count,
     /// The first leads: its steps are the job's.
-    lanes: Vec<(u32, Lane)>,
-    unheeded_steps: u64,
-    sightings: Vec<Sighting>,
+    detectors: Vec<(u32, LoopDetector)>,
+    follower_steps: u64,
+    events: Vec<LoopEvent>,
     pub(crate) ticks: Vec<Tick>,
 
     manual_steps: bool,
@@ -96,64 +96,67 @@ impl Clock {
     #[inline]
     pub(crate) fn observe(&mut self, call: &Call, models: Models, size: u64) {
         let Some(position) = &call.position else { return };
-        let lane = match self.lanes.iter().position(|(key, _)| *key == position.lane()) {
-            Some(lane) => lane,
-            None => self.open_lane(position.lane()),
+        let index = match self.detectors.iter().position(|(key, _)| *key == position.entry_point())
+        {
+            Some(index) => index,
+            None => self.open_detector(position.entry_point()),
         };
         let visit = Visit { position, exact: call.exact, models, size, phase: self.phase };
-        self.lanes[lane].1.observe(&visit, &mut self.sightings);
-        if lane == 0 {
-            self.unheeded_steps = 0;
+        self.detectors[index].1.observe(&visit, &mut self.events);
+        if index == 0 {
+            self.follower_steps = 0;
         }
-        if !self.sightings.is_empty() {
-            self.heed(lane);
+        if !self.events.is_empty() {
+            self.apply_events(index);
         }
     }
 
     #[cold]
-    fn open_lane(&mut self, key: u32) -> usize {
-        if self.lanes.len() == MAX_LANES {
-            self.lanes.remove(1);
+    fn open_detector(&mut self, key: u32) -> usize {
+        if self.detectors.len() == MAX_DETECTORS {
+            self.detectors.remove(1);
         }
-        self.lanes.push((key, Lane::default()));
-        self.lanes.len() - 1
+        self.detectors.push((key, LoopDetector::default()));
+        self.detectors.len() - 1
     }
 
     #[cold]
-    fn heed(&mut self, mut lane: usize) {
-        let mut sightings = std::mem::take(&mut self.sightings);
-        for sighting in sightings.drain(..) {
-            match sighting {
+    fn apply_events(&mut self, mut index: usize) {
+        let mut events = std::mem::take(&mut self.events);
+        for event in events.drain(..) {
+            match event {
                 _ if self.manual_steps => {}
-                Sighting::Steps(ended) if lane == 0 => self.end(ended),
-                Sighting::Steps(ended) => {
-                    self.unheeded_steps += ended.count;
-                    if ended.kind > self.lanes[0].1.strongest()
-                        || self.unheeded_steps >= TAKEOVER_STEPS
+                LoopEvent::Steps(ended) if index == 0 => self.end(ended),
+                LoopEvent::Steps(ended) => {
+                    self.follower_steps += ended.count;
+                    if ended.kind > self.detectors[0].1.strongest()
+                        || self.follower_steps >= TAKEOVER_STEPS
                     {
-                        self.hand_over(std::mem::take(&mut lane), ended);
+                        self.hand_over(std::mem::take(&mut index), ended);
                     }
                 }
-                Sighting::FalseStart if lane == 0 && self.count.now.train_steps <= 1 => {
+                LoopEvent::FalseStart if index == 0 && self.count.now.train_steps <= 1 => {
                     self.restart()
                 }
-                Sighting::OuterLoop if lane == 0 && self.count.top_kind == Kind::Eval => {
+                LoopEvent::OuterLoop if index == 0 && self.count.top_kind == StepKind::Eval => {
                     self.suggest_epoch(EpochSource::Loops, 0);
                 }
                 _ => {}
             }
         }
-        self.sightings = sightings;
+        self.events = events;
     }
 
-    fn hand_over(&mut self, lane: usize, ended: Ended) {
-        if let Some(unfinished) = self.lanes[0].1.open_step().filter(|_| self.count.now.steps > 0) {
+    fn hand_over(&mut self, index: usize, ended: EndedSteps) {
+        if let Some(unfinished) =
+            self.detectors[0].1.open_step().filter(|_| self.count.now.steps > 0)
+        {
             self.end(unfinished);
-            self.lanes[0].1.begin_step();
+            self.detectors[0].1.begin_step();
         }
-        self.lanes.swap(0, lane);
-        let count = std::mem::take(&mut self.unheeded_steps);
-        self.end(Ended { count, ..ended });
+        self.detectors.swap(0, index);
+        let count = std::mem::take(&mut self.follower_steps);
+        self.end(EndedSteps { count, ..ended });
     }
 
     pub(crate) fn restart(&mut self) {
@@ -161,10 +164,11 @@ impl Clock {
         self.ticks.push(Tick::Restart);
     }
 
-    fn end(&mut self, Ended { kind, count, phase }: Ended) {
-        let training = kind == Kind::Train;
-        let resumes =
-            training && self.count.last_kind == Kind::Eval && self.count.top_kind == Kind::Train;
+    fn end(&mut self, EndedSteps { kind, count, phase }: EndedSteps) {
+        let training = kind == StepKind::Train;
+        let resumes = training
+            && self.count.last_kind == StepKind::Eval
+            && self.count.top_kind == StepKind::Train;
         // Validation can come in mid-epoch, so it counts only for want of a better sign.
         if resumes && !self.has_epoch_counter && self.feeder.is_none() {
             self.suggest_epoch(EpochSource::Loops, 0);
@@ -193,12 +197,12 @@ impl Clock {
         });
     }
 
-    fn phase_slot(&mut self, kind: Kind, named: Option<u32>) -> usize {
+    fn phase_slot(&mut self, kind: StepKind, named: Option<u32>) -> usize {
         let name = match (named, kind) {
             (Some(named), _) => &self.phase_names[named as usize],
-            (None, Kind::Train) => "train",
-            (None, Kind::Eval) => "eval",
-            (None, Kind::Other) => "other",
+            (None, StepKind::Train) => "train",
+            (None, StepKind::Eval) => "eval",
+            (None, StepKind::Other) => "other",
         };
         let phases = &mut self.count.phases;
         phases.iter().position(|phase| phase.name == name).unwrap_or_else(|| {
@@ -218,8 +222,8 @@ impl Clock {
     }
 
     /// The leader's open step, if it has done its work and only the jump back is missing.
-    fn unfinished(&self) -> Option<Ended> {
-        self.lanes.first().filter(|_| !self.manual_steps)?.1.open_step()
+    fn unfinished(&self) -> Option<EndedSteps> {
+        self.detectors.first().filter(|_| !self.manual_steps)?.1.open_step()
     }
 
     pub(crate) fn signal(&mut self, signal: &Signal) {
@@ -228,10 +232,10 @@ impl Clock {
                 if !std::mem::replace(&mut self.manual_steps, true) {
                     self.restart();
                 }
-                let kinds = self.lanes.iter().filter_map(|(_, lane)| lane.open_step());
+                let kinds = self.detectors.iter().filter_map(|(_, it)| it.open_step());
                 let kind = kinds.map(|step| step.kind).max().unwrap_or_default();
-                self.lanes.iter_mut().for_each(|(_, lane)| lane.begin_step());
-                self.end(Ended { kind, count: 1, phase: self.phase });
+                self.detectors.iter_mut().for_each(|(_, it)| it.begin_step());
+                self.end(EndedSteps { kind, count: 1, phase: self.phase });
             }
             Signal::Epoch => {
                 // Before the first step, a model call is a warm-up rather than an unfinished step.
@@ -267,7 +271,7 @@ impl Clock {
     pub(crate) fn finish(&mut self) {
         if let Some(last) = self.unfinished() {
             self.end(last);
-            self.lanes.clear();
+            self.detectors.clear();
             // The job's tensors may be gone by now, so this moment says nothing about them.
             self.ticks.clear();
         }

@@ -23,9 +23,9 @@ struct Loop {
 
 /// The loops that the job may be in, by ascending head, and so outermost first.
 #[derive(Default)]
-pub(super) struct PlainLoops(Vec<Loop>);
+pub(super) struct OtherLoops(Vec<Loop>);
 
-impl PlainLoops {
+impl OtherLoops {
     pub(super) fn clear(&mut self) {
         self.0.clear();
     }
@@ -35,7 +35,7 @@ impl PlainLoops {
     }
 
     /// Notes `count` jumps back to `head`, and returns how many steps that ends.
-    pub(super) fn go_round(
+    pub(super) fn iterate(
         &mut self,
         head: &Position,
         size: u64,

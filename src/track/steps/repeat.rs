@@ -15,23 +15,23 @@ const PROOF_OF_SUBSTITUTE: u64 = 24;
 const TAIL: u64 = 4;
 
 /// A batch is at most this long, and at most one in this many of the iterations so far.
-const LONGEST_BATCH: u64 = 512;
+const MAX_BATCH: u64 = 512;
 const BATCHES_SO_FAR: u64 = 64;
 
 /// Iterations of a loop that runs no model, ended together. Each may be a single allocation, which
 /// costs much less than ending a step.
 #[derive(Default)]
-pub(super) struct Batch {
+pub(super) struct IterationBatch {
     pub held: u64,
     pub size: u64,
     ended: u64,
 }
 
-impl Batch {
+impl IterationBatch {
     /// Sizes vary, so that they cannot fall in step with a pattern in the loop.
     pub(super) fn grow(&mut self, ended: u64) {
         self.ended += ended;
-        let longest = (self.ended / BATCHES_SO_FAR).min(LONGEST_BATCH);
+        let longest = (self.ended / BATCHES_SO_FAR).min(MAX_BATCH);
         let jitter = self.ended.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48;
         self.size = longest - jitter % (longest / 4 + 1);
     }

@@ -1,7 +1,7 @@
 // The flame graph. Only the calls below the zoomed one that are wide enough to see are drawn.
 
 const FLAME_ROW = 24;
-const LONGEST_NAME = 44;
+const MAX_NAME = 44;
 const NARROWEST_LABEL = 1 / 60;
 const NARROWEST_CALL = 1 / 1000;
 
@@ -36,7 +36,7 @@ function flame(panel, data) {
   // In a script most calls are in one function, so the line's text says more than its name.
   function label(node) {
     const text = sourceOf(node)?.querySelector("mark")?.textContent.trim() || node.call;
-    const name = text.length > LONGEST_NAME ? `${text.slice(0, LONGEST_NAME)}…` : text;
+    const name = text.length > MAX_NAME ? `${text.slice(0, MAX_NAME)}…` : text;
     return [element("b", "", name), ` ${size(node.bytes)} `, element("bdi", "", node.place)];
   }
 

@@ -2,7 +2,7 @@
 
 use super::matching::Marks;
 use super::{Change, ChangeKind, Diff, differ};
-use crate::render::text::sheet::{Ink, ROOM, Sheet, Style, portable_json};
+use crate::render::text::sheet::{Colour, ROOM, Sheet, Style, portable_json};
 use crate::render::text::top;
 use crate::report::Report;
 use crate::units::{count, grouped, rate, size};
@@ -182,9 +182,9 @@ impl Diff<'_> {
         for ((label, a), b) in labels.into_iter().zip(column(0)).zip(column(1)) {
             let a = sheet.fit(&a, ROOM / 2 - 2);
             let padding = " ".repeat(ROOM / 2 - crate::render::text::sheet::width(&a));
-            let ink = if label.is_empty() { Ink::Strong } else { Ink::Plain };
+            let colour = if label.is_empty() { Colour::Strong } else { Colour::Plain };
             let label = format!("  {label:14}");
-            sheet.line(&[(Ink::Strong, &label), (ink, &a), (ink, &padding), (ink, &b)]);
+            sheet.line(&[(Colour::Strong, &label), (colour, &a), (colour, &padding), (colour, &b)]);
         }
     }
 

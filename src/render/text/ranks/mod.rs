@@ -43,7 +43,7 @@ pub struct Ranks {
 }
 
 /// Install paths may differ between hosts, so only the file's name counts.
-fn story(member: &Member) -> impl Ord {
+fn signature(member: &Member) -> impl Ord {
     let digest = &member.digest;
     let line = digest.line.as_ref().map(ToString::to_string);
     (digest.verdict.title(), line, digest.failure.is_some(), member.life)
@@ -92,12 +92,12 @@ fn weight(group: &Group, members: &[Member]) -> (bool, bool) {
 }
 
 fn groups(members: &[Member]) -> Vec<Group> {
-    let mut stories = BTreeMap::<_, Vec<usize>>::new();
+    let mut signatures = BTreeMap::<_, Vec<usize>>::new();
     for (at, member) in members.iter().enumerate() {
-        stories.entry(story(member)).or_default().push(at);
+        signatures.entry(signature(member)).or_default().push(at);
     }
     let mut groups = Vec::new();
-    for alike in stories.into_values() {
+    for alike in signatures.into_values() {
         let mut sizes = Vec::from_iter(alike.iter().map(|&at| measure(&members[at])));
         sizes.sort_by(f64::total_cmp);
         let limit = FAR_ABOVE * sizes[(sizes.len() - 1) / 2].max(0.0);

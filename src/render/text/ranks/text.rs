@@ -13,7 +13,7 @@ const MAX_FAULTS: usize = 4;
 const MAX_RANGES: usize = 12;
 const MAX_NAMES: usize = 3;
 /// A name goes into the headline, which has few lines. Its end tells the most.
-const LONGEST_NAME: usize = 40;
+const MAX_NAME: usize = 40;
 
 /// Calls processes by their ranks if each has its own, and otherwise by their folders.
 struct Names<'a> {
@@ -39,7 +39,7 @@ impl<'a> Names<'a> {
         let path = path.strip_prefix(&self.run.folder).unwrap_or(path);
         let folder = path.parent().filter(|it| path.ends_with(FILE_NAME) && *it != Path::new(""));
         let name = folder.unwrap_or(path).to_string_lossy();
-        match name.char_indices().rev().nth(LONGEST_NAME) {
+        match name.char_indices().rev().nth(MAX_NAME) {
             Some((at, _)) => format!("...{}", &name[at..]),
             None => name.into(),
         }
@@ -81,7 +81,7 @@ fn span(
     Some(if least == most { least } else { format!("{least} to {most}") })
 }
 
-fn story(group: &Group, run: &Run) -> String {
+fn describe(group: &Group, run: &Run) -> String {
     let digests = group.members.iter().map(|&at| &run.members[at].digest);
     let Member { digest: Digest { verdict, line, .. }, life, .. } = &run.members[group.members[0]];
     let whole = |number: f64| grouped(number as u64);
@@ -136,7 +136,7 @@ impl Ranks {
             let is_odd = self.odd_one_out == Some(group.members[0]);
             let label =
                 if is_odd { "odd one out".into() } else { names.count(group.members.len()) };
-            (label, format!("{}: {}", names.list(&group.members), story(group, run)))
+            (label, format!("{}: {}", names.list(&group.members), describe(group, run)))
         }));
         if let Some(rest @ [_, ..]) = self.groups.get(MAX_GROUPS..) {
             let label = names.count(rest.iter().map(|group| group.members.len()).sum());
