@@ -66,12 +66,17 @@ pub fn devices_in_use() -> Vec<u32> {
     (0..engine::device_count() as u32).filter(|&device| cuda::is_in_use(device)).collect()
 }
 
+/// The default stream is never captured, so the driver is not asked about it.
+pub fn is_capturing(stream: Stream) -> Result<bool, DriverError> {
+    Ok(stream.handle != 0 && cuda::is_capturing(stream)?)
+}
+
 fn is_ready(block: &LiveBlock) -> Result<bool, DriverError> {
     if block.on_host {
         return Ok(true);
     }
     for &stream in &block.other_streams {
-        if cuda::is_capturing(stream)? {
+        if is_capturing(stream)? {
             return Ok(false);
         }
     }

@@ -61,7 +61,7 @@ pub fn allocate(size: u64, index: i32, stream: u64) -> Result<Address, ApiError>
         return Err(unsupported("the host driver cannot serve CUDA tensors; remove driver:host"));
     }
     // PyTorch's allocator keeps a MemPool's segments for as long as a graph uses them.
-    if !on_host && client != Client::MemPool && cuda::is_capturing(stream)? {
+    if !on_host && client != Client::MemPool && blocks::is_capturing(stream)? {
         return Err(unsupported(
             "vramscope_malloc cannot allocate while its stream is captured into a CUDA graph, \
              whose replays would overwrite the block's later owners. Allocate before the capture; \

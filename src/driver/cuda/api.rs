@@ -11,6 +11,7 @@ use cudarc::driver::sys::{
 };
 use libloading::Library;
 use std::ffi::{CStr, c_char, c_int, c_uint};
+use std::mem::ManuallyDrop;
 use std::ptr::null;
 use std::sync::OnceLock;
 
@@ -28,19 +29,20 @@ pub const NO_TIMING: c_uint = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as c_u
 
 macro_rules! api {
     ($($name:ident($($argument:ty),*);)*) => {
+        /// A function that the installed driver lacks is `None`, and fails only when it is called.
         #[allow(non_snake_case)]
         pub struct Api {
-            $(pub $name: unsafe extern "C" fn($($argument),*) -> u32,)*
+            $(pub $name: Option<unsafe extern "C" fn($($argument),*) -> u32>,)*
         }
 
         impl Api {
-            fn load() -> Result<Self, String> {
-                let library = library().ok_or("the CUDA driver (libcuda.so.1) cannot be loaded")?;
-                Ok(Self {$(
+            fn load() -> Option<Self> {
+                // SAFETY: loading NVIDIA's library runs only its own initialisers. It is the file
+                // that CUDA's runtime loads, and it is never unloaded.
+                let library = ManuallyDrop::new(unsafe { Library::new("libcuda.so.1") }.ok()?);
+                Some(Self {$(
                     // SAFETY: the field's type is the function's declaration in cuda.h.
-                    $name: *unsafe { library.get(stringify!($name).as_bytes()) }.map_err(|_| {
-                        concat!("the CUDA driver lacks ", stringify!($name), "; update it")
-                    })?,
+                    $name: unsafe { library.get(stringify!($name).as_bytes()) }.ok().map(|it| *it),
                 )*})
             }
         }
@@ -49,6 +51,11 @@ macro_rules! api {
 
 api! {
     cuInit(c_uint);
+    cuDriverGetVersion(*mut c_int);
+    cuDeviceGetCount(*mut c_int);
+    cuDeviceGetName(*mut c_char, c_int, CUdevice);
+    cuDeviceTotalMem_v2(*mut usize, CUdevice);
+    cuDevicePrimaryCtxGetState(CUdevice, *mut c_uint, *mut c_int);
     cuDeviceGet(*mut CUdevice, c_int);
     cuDeviceGetPCIBusId(*mut c_char, c_int, CUdevice);
     cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
@@ -91,7 +98,7 @@ macro_rules! call {
     ($api:ident.$name:ident($($argument:expr),*)) => {{
         // SAFETY: throughout this module, pointer arguments refer to live locals of the declared
         // type, and handles came from the driver or, for streams, from the caller's CUDA runtime.
-        let code = unsafe { ($api.$name)($($argument),*) };
+        let code = $api.$name.map(|function| unsafe { function($($argument),*) });
         $api.check(stringify!($name), code)
     }};
 }
@@ -99,23 +106,30 @@ pub(super) use call;
 
 impl Api {
     pub fn get() -> Result<&'static Self, DriverError> {
-        static API: OnceLock<Result<Api, String>> = OnceLock::new();
-        API.get_or_init(Self::load).as_ref().map_err(|why| DriverError::Unavailable(why.clone()))
+        static API: OnceLock<Option<Api>> = OnceLock::new();
+        let why = "the CUDA driver (libcuda.so.1) cannot be loaded";
+        API.get_or_init(Self::load).as_ref().ok_or_else(|| DriverError::Unavailable(why.into()))
     }
 
-    pub fn check(&self, call: &'static str, code: u32) -> Result<(), DriverError> {
-        match code {
-            SUCCESS => Ok(()),
-            OUT_OF_MEMORY => Err(DriverError::OutOfMemory),
-            _ => Err(DriverError::Call { call, code, text: self.describe(code) }),
-        }
+    /// `code` is `None` if the driver lacks the function.
+    pub fn check(&self, call: &'static str, code: Option<u32>) -> Result<(), DriverError> {
+        Err(match code {
+            Some(SUCCESS) => return Ok(()),
+            Some(OUT_OF_MEMORY) => DriverError::OutOfMemory,
+            // This answer to a query is frequent, and nobody reads its text.
+            Some(NOT_READY) => DriverError::Call { call, code: NOT_READY, text: String::new() },
+            Some(code) => DriverError::Call { call, code, text: self.describe(code) },
+            None => DriverError::Unavailable(format!("the CUDA driver lacks {call}; update it")),
+        })
     }
 
     fn describe(&self, code: u32) -> String {
         let mut text = null();
         // SAFETY: the driver stores null or a pointer to a static C string in `text`.
         unsafe {
-            if (self.cuGetErrorString)(code, &mut text) != SUCCESS || text.is_null() {
+            if self.cuGetErrorString.map(|get| get(code, &mut text)) != Some(SUCCESS)
+                || text.is_null()
+            {
                 return "unknown error".into();
             }
             CStr::from_ptr(text).to_string_lossy().into_owned()
@@ -123,14 +137,7 @@ impl Api {
     }
 }
 
-/// The same file that CUDA's runtime loads. It is never unloaded.
-fn library() -> Option<&'static Library> {
-    static LIBRARY: OnceLock<Option<Library>> = OnceLock::new();
-    // SAFETY: loading NVIDIA's library runs only its own initialisers.
-    LIBRARY.get_or_init(|| unsafe { Library::new("libcuda.so.1") }.ok()).as_ref()
-}
-
 /// Whether the driver's library loads. This does not start CUDA.
 pub fn is_installed() -> bool {
-    library().is_some()
+    Api::get().is_ok()
 }

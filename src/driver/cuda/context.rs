@@ -4,12 +4,12 @@
 //! device's, or a *guest*: a second context on the same device, such as a green context or
 //! PyCUDA's. CUDA's runtime then works in the guest, so that is where PyTorch's work is.
 
-use super::CudaDriver;
 use super::api::{Api, RELAXED, call};
 use crate::driver::DriverError;
 use cudarc::driver::sys::{CUcontext, CUdevice};
 use std::ffi::c_int;
 use std::ptr::null_mut;
+use std::sync::OnceLock;
 
 /// A device's primary context, retained for the life of the process.
 #[derive(Clone, Copy)]
@@ -18,44 +18,49 @@ pub(super) struct Primary {
     pub device: CUdevice,
 }
 
-impl CudaDriver {
-    pub(super) fn primary(&mut self, device: u32) -> Result<Primary, DriverError> {
-        if let Some(&primary) = self.primaries.get(&device) {
-            return Ok(primary);
-        }
-        let (api, mut handle, mut context) = (Api::get()?, 0, null_mut());
-        call!(api.cuInit(0))?;
-        call!(api.cuDeviceGet(&mut handle, device as c_int))?;
-        call!(api.cuDevicePrimaryCtxRetain(&mut context, handle))?;
-        let primary = Primary { context: context as usize, device: handle };
-        Ok(*self.primaries.entry(device).or_insert(primary))
-    }
+/// The driver's handle for the device with this index.
+pub(super) fn handle_of(device: u32) -> Result<CUdevice, DriverError> {
+    let (api, mut handle) = (Api::get()?, 0);
+    call!(api.cuInit(0))?;
+    call!(api.cuDeviceGet(&mut handle, device as c_int)).map(|()| handle)
+}
 
-    /// Runs `work` in the device's primary context.
-    pub(super) fn on_device<T>(
-        &mut self,
-        device: u32,
-        work: impl FnOnce(&Api) -> Result<T, DriverError>,
-    ) -> Result<T, DriverError> {
-        within(self.primary(device)?.context as CUcontext, work)
+/// The device's primary context, which this creates if the process has none yet.
+pub(super) fn primary(device: u32) -> Result<Primary, DriverError> {
+    // PyTorch numbers devices with a signed byte. Any beyond that are retained at every call.
+    static RETAINED: [OnceLock<Primary>; 128] = [const { OnceLock::new() }; 128];
+    let slot = RETAINED.get(device as usize);
+    if let Some(&primary) = slot.and_then(OnceLock::get) {
+        return Ok(primary);
     }
+    let (api, device, mut context) = (Api::get()?, handle_of(device)?, null_mut());
+    call!(api.cuDevicePrimaryCtxRetain(&mut context, device))?;
+    let primary = Primary { context: context as usize, device };
+    Ok(slot.map_or(primary, |slot| *slot.get_or_init(|| primary)))
+}
 
-    /// The calling thread's context, if that is a guest on `device`.
-    pub(super) fn guest(&mut self, device: u32) -> Result<Option<CUcontext>, DriverError> {
-        let (api, primary, mut its_device) = (Api::get()?, self.primary(device)?, 0);
-        let context = current(api)?;
-        if context.is_null() || context as usize == primary.context {
-            return Ok(None);
-        }
-        call!(api.cuCtxGetDevice(&mut its_device))?;
-        Ok((its_device == primary.device).then_some(context))
-    }
+/// Runs `work` in the device's primary context.
+pub(super) fn on_device<T>(
+    device: u32,
+    work: impl FnOnce(&Api) -> Result<T, DriverError>,
+) -> Result<T, DriverError> {
+    within(primary(device)?.context as CUcontext, work)
+}
 
-    /// Whatever waits for the primary context leaves a guest's work running, so this comes first.
-    pub(super) fn wait_for_guest(&mut self) -> Result<(), DriverError> {
-        let guest = self.guest(self.device)?;
-        guest.map_or(Ok(()), |guest| within(guest, |api| call!(api.cuCtxSynchronize())))
+/// The calling thread's context, if that is a guest on `device`.
+pub(super) fn guest(device: u32) -> Result<Option<CUcontext>, DriverError> {
+    let (api, primary, mut its_device) = (Api::get()?, primary(device)?, 0);
+    let context = current(api)?;
+    if context.is_null() || context as usize == primary.context {
+        return Ok(None);
     }
+    call!(api.cuCtxGetDevice(&mut its_device))?;
+    Ok((its_device == primary.device).then_some(context))
+}
+
+/// Whatever waits for the primary context leaves a guest's work running, so this comes first.
+pub(super) fn wait_for_guest(device: u32) -> Result<(), DriverError> {
+    guest(device)?.map_or(Ok(()), |guest| within(guest, |api| call!(api.cuCtxSynchronize())))
 }
 
 fn current(api: &Api) -> Result<CUcontext, DriverError> {

@@ -5,7 +5,7 @@
 
 use super::CudaDriver;
 use super::api::{Api, INVALID_HANDLE, NO_TIMING, NOT_READY, call};
-use super::context::within;
+use super::context::{guest, on_device, within};
 use crate::driver::{DriverError, Event, PER_THREAD_STREAM, Stream};
 use cudarc::driver::sys::{CUcontext, CUevent, CUstream};
 use std::ptr::null_mut;
@@ -30,11 +30,6 @@ fn record(api: &Api, event: &mut u64, stream: CUstream) -> Result<(), DriverErro
 }
 
 impl CudaDriver {
-    /// The guest whose default stream `stream` may mean, besides the primary context's.
-    fn guest_behind(&mut self, stream: Stream) -> Result<Option<CUcontext>, DriverError> {
-        if stream.handle <= LAST_DEFAULT_STREAM { self.guest(stream.device) } else { Ok(None) }
-    }
-
     pub(super) fn record_event(&mut self, stream: Stream) -> Result<Event, DriverError> {
         let device = stream.device;
         let handle = self.spare_events.entry(device).or_default().pop().unwrap_or(0);
@@ -52,37 +47,29 @@ impl CudaDriver {
         // The thread that used its own stream need not be this one. The legacy stream comes after
         // that of every thread.
         let handle = if stream.handle == PER_THREAD_STREAM { 0 } else { stream.handle } as CUstream;
-        let guest =
-            match self.on_device(stream.device, |api| record(api, &mut event.handle, handle)) {
-                Err(DriverError::Call { code: INVALID_HANDLE, .. })
-                    if stream.handle > LAST_DEFAULT_STREAM =>
-                {
-                    let mut context = null_mut();
-                    self.on_device(stream.device, |api| {
-                        call!(api.cuStreamGetCtx(handle, &mut context))
-                    })?;
-                    Some(context)
-                }
-                recorded => recorded.and_then(|()| self.guest_behind(stream))?,
-            };
+        let guest = match on_device(stream.device, |api| record(api, &mut event.handle, handle)) {
+            Err(DriverError::Call { code: INVALID_HANDLE, .. })
+                if stream.handle > LAST_DEFAULT_STREAM =>
+            {
+                let mut context = null_mut();
+                on_device(stream.device, |api| call!(api.cuStreamGetCtx(handle, &mut context)))?;
+                Some(context)
+            }
+            recorded => recorded.and_then(|()| guest_behind(stream))?,
+        };
         guest.map_or(Ok(()), |guest| within(guest, |api| record(api, &mut event.in_guest, handle)))
     }
 
     pub(super) fn query_event(&mut self, event: &Event) -> Result<bool, DriverError> {
-        self.on_device(event.device, |api| {
-            for handle in event.handles() {
-                // SAFETY: the handle came from `record`, and lasts until the event is recycled.
-                match unsafe { (api.cuEventQuery)(handle) } {
-                    NOT_READY => return Ok(false),
-                    code => api.check("cuEventQuery", code)?,
-                }
-            }
-            Ok(true)
-        })
+        let query = |api: &Api| event.handles().try_for_each(|it| call!(api.cuEventQuery(it)));
+        match on_device(event.device, query) {
+            Err(DriverError::Call { code: NOT_READY, .. }) => Ok(false),
+            queried => queried.map(|()| true),
+        }
     }
 
     pub(super) fn wait_for_event(&mut self, event: &Event) -> Result<(), DriverError> {
-        self.on_device(event.device, |api| {
+        on_device(event.device, |api| {
             event.handles().try_for_each(|handle| call!(api.cuEventSynchronize(handle)))
         })
     }
@@ -93,17 +80,23 @@ impl CudaDriver {
         }
         if in_guest != 0 {
             // If this fails, the event goes with its context.
-            let _ = self.on_device(device, |api| call!(api.cuEventDestroy_v2(in_guest as CUevent)));
+            let _ = on_device(device, |api| call!(api.cuEventDestroy_v2(in_guest as CUevent)));
         }
     }
+}
 
-    pub(super) fn captures(&mut self, stream: Stream) -> Result<bool, DriverError> {
-        let ask = |api: &Api| {
-            let mut status = 0;
-            call!(api.cuStreamIsCapturing(stream.handle as CUstream, &mut status))?;
-            Ok(status != 0)
-        };
-        Ok(self.on_device(stream.device, ask)?
-            || self.guest_behind(stream)?.map_or(Ok(false), |guest| within(guest, ask))?)
-    }
+/// The guest whose default stream `stream` may mean, besides the primary context's.
+fn guest_behind(stream: Stream) -> Result<Option<CUcontext>, DriverError> {
+    if stream.handle <= LAST_DEFAULT_STREAM { guest(stream.device) } else { Ok(None) }
+}
+
+/// Whether work queued on `stream` would go into a graph instead of running.
+pub fn is_capturing(stream: Stream) -> Result<bool, DriverError> {
+    let ask = |api: &Api| {
+        let mut status = 0;
+        call!(api.cuStreamIsCapturing(stream.handle as CUstream, &mut status))?;
+        Ok(status != 0)
+    };
+    Ok(on_device(stream.device, ask)?
+        || guest_behind(stream)?.map_or(Ok(false), |guest| within(guest, ask))?)
 }

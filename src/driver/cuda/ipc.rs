@@ -6,6 +6,7 @@
 
 use super::CudaDriver;
 use super::api::{IpcHandle, call};
+use super::context::{on_device, wait_for_guest};
 use super::pages::DESCRIPTOR;
 use crate::driver::{Address, DriverError, PageHandle, Pager};
 use rustc_hash::FxHashMap;
@@ -34,7 +35,7 @@ impl Exports {
 impl CudaDriver {
     pub(super) fn export_segment(&mut self, address: Address) -> Result<Vec<u8>, DriverError> {
         let mut handle = IpcHandle([0; 64]);
-        self.on_device(self.device, |api| call!(api.cuIpcGetMemHandle(&mut handle, address)))?;
+        on_device(self.device, |api| call!(api.cuIpcGetMemHandle(&mut handle, address)))?;
         Ok([&[VERSION, SEGMENT][..], &handle.0].concat())
     }
 
@@ -46,7 +47,7 @@ impl CudaDriver {
         for &(page, size) in pages {
             if !self.exports.open.contains_key(&page) {
                 let mut descriptor = -1;
-                self.on_device(self.device, |api| {
+                on_device(self.device, |api| {
                     call!(api.cuMemExportToShareableHandle(&mut descriptor, page.0, DESCRIPTOR, 0))
                 })?;
                 self.exports.serial += 1;
@@ -100,7 +101,7 @@ impl Import {
 
     fn open_segment(&mut self, body: &[u8]) -> Result<(), DriverError> {
         let handle = IpcHandle(body.try_into().map_err(|_| malformed())?);
-        self.driver.on_device(self.driver.device, |api| {
+        on_device(self.driver.device, |api| {
             call!(api.cuIpcOpenMemHandle_v2(&mut self.address, handle, LAZY_PEER_ACCESS))
         })
     }
@@ -120,7 +121,7 @@ impl Import {
         for &[_, theirs, size] in pages {
             let ours = descriptor_from(libc::SYS_pidfd_getfd, process.as_raw_fd() as u64, theirs)?;
             let (mut page, number) = (0, ours.as_raw_fd() as usize);
-            driver.on_device(driver.device, |api| {
+            on_device(driver.device, |api| {
                 call!(api.cuMemImportFromShareableHandle(&mut page, number, DESCRIPTOR))
             })?;
             let page = *self.page.insert(PageHandle(page));
@@ -154,8 +155,8 @@ impl Import {
     fn close_the_rest(&mut self) -> Result<(), DriverError> {
         let (driver, address) = (&mut self.driver, self.address);
         let Some((reserved, mapped)) = &mut self.mapped else {
-            driver.wait_for_guest()?;
-            return driver.on_device(driver.device, |api| call!(api.cuIpcCloseMemHandle(address)));
+            wait_for_guest(driver.device)?;
+            return on_device(driver.device, |api| call!(api.cuIpcCloseMemHandle(address)));
         };
         if let Some(page) = self.page {
             driver.destroy(page)?;

@@ -8,11 +8,13 @@ mod ipc;
 mod pages;
 
 pub use api::{OUT_OF_MEMORY, is_installed};
-pub use devices::*;
+pub use devices::{describe, device_count, device_of, is_in_use, synchronize, version};
+pub use events::is_capturing;
 pub use ipc::Import;
 
 use super::{Address, Card, Driver, DriverError, Event, Pager, Process, Stream, nvml};
 use api::call;
+use context::{on_device, primary, wait_for_guest};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_int};
@@ -20,8 +22,7 @@ use std::ffi::{CStr, c_int};
 /// One CUDA device. It touches the driver only when first used, so idle devices get no context.
 pub struct CudaDriver {
     device: u32,
-    /// Both by device.
-    primaries: FxHashMap<u32, context::Primary>,
+    /// Events to reuse, by device.
     spare_events: FxHashMap<u32, Vec<u64>>,
     /// `None` until the device is found to have virtual memory.
     paging: Option<pages::Features>,
@@ -34,36 +35,34 @@ pub struct CudaDriver {
 
 impl CudaDriver {
     pub fn new(device: u32) -> Self {
-        let (primaries, spare_events, paging, peers, granted, exports) = Default::default();
-        Self { device, primaries, spare_events, paging, peers, granted, exports }
+        let (spare_events, paging, peers, granted, exports) = Default::default();
+        Self { device, spare_events, paging, peers, granted, exports }
     }
 }
 
 impl Driver for CudaDriver {
     fn allocate(&mut self, size: u64) -> Result<Address, DriverError> {
         let mut address = 0;
-        self.on_device(self.device, |api| call!(api.cuMemAlloc_v2(&mut address, size as usize)))?;
+        on_device(self.device, |api| call!(api.cuMemAlloc_v2(&mut address, size as usize)))?;
         Ok(address)
     }
 
     fn release(&mut self, address: Address) -> Result<(), DriverError> {
-        self.wait_for_guest()?;
-        self.on_device(self.device, |api| call!(api.cuMemFree_v2(address)))
+        wait_for_guest(self.device)?;
+        on_device(self.device, |api| call!(api.cuMemFree_v2(address)))
     }
 
     fn card(&mut self) -> Result<Card, DriverError> {
         let (mut free, mut total) = (0, 0);
-        self.on_device(self.device, |api| call!(api.cuMemGetInfo_v2(&mut free, &mut total)))?;
+        on_device(self.device, |api| call!(api.cuMemGetInfo_v2(&mut free, &mut total)))?;
         Ok(Card { free: free as u64, total: total as u64 })
     }
 
     fn other_processes(&mut self) -> Vec<Process> {
         let mut bus_id = [0u8; 32];
         let (text, room) = (bus_id.as_mut_ptr().cast(), bus_id.len() as c_int - 1);
-        let found = self.primary(self.device).and_then(|primary| {
-            self.on_device(self.device, |api| {
-                call!(api.cuDeviceGetPCIBusId(text, room, primary.device))
-            })
+        let found = primary(self.device).and_then(|primary| {
+            on_device(self.device, |api| call!(api.cuDeviceGetPCIBusId(text, room, primary.device)))
         });
         let bus_id = found.ok().and_then(|()| CStr::from_bytes_until_nul(&bus_id).ok());
         bus_id.and_then(nvml::other_processes).unwrap_or_default()
@@ -86,7 +85,7 @@ impl Driver for CudaDriver {
     }
 
     fn is_capturing(&mut self, stream: Stream) -> Result<bool, DriverError> {
-        self.captures(stream)
+        is_capturing(stream)
     }
 
     fn export(&mut self, address: Address) -> Result<Vec<u8>, DriverError> {

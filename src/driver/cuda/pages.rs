@@ -2,6 +2,7 @@
 
 use super::CudaDriver;
 use super::api::{NOT_SUPPORTED, call};
+use super::context::{on_device, primary, wait_for_guest};
 use crate::driver::{Address, DriverError, PAGE_GRAIN, PageHandle, Pager};
 use cudarc::driver::sys::CUdevice_attribute::*;
 use cudarc::driver::sys::{
@@ -37,9 +38,9 @@ fn properties(device: u32, features: Features) -> CUmemAllocationProp {
 
 impl CudaDriver {
     pub(super) fn paging_features(&mut self) -> Result<Features, DriverError> {
-        let (device, handle, mut grain) = (self.device, self.primary(self.device)?.device, 0);
+        let (device, handle, mut grain) = (self.device, primary(self.device)?.device, 0);
         let lacks = |what| Err(DriverError::Unavailable(format!("cuda:{device} has no {what}")));
-        let found = self.on_device(device, |api| {
+        let found = on_device(device, |api| {
             let has = |attribute| {
                 let mut value = 0;
                 call!(api.cuDeviceGetAttribute(&mut value, attribute, handle)).map(|()| value != 0)
@@ -67,19 +68,19 @@ impl CudaDriver {
 impl Pager for CudaDriver {
     fn reserve(&mut self, size: u64) -> Result<Address, DriverError> {
         let mut address = 0;
-        self.on_device(self.device, |api| {
+        on_device(self.device, |api| {
             call!(api.cuMemAddressReserve(&mut address, size as usize, PAGE_GRAIN as usize, 0, 0))
         })?;
         Ok(address)
     }
 
     fn unreserve(&mut self, address: Address, size: u64) -> Result<(), DriverError> {
-        self.on_device(self.device, |api| call!(api.cuMemAddressFree(address, size as usize)))
+        on_device(self.device, |api| call!(api.cuMemAddressFree(address, size as usize)))
     }
 
     fn create(&mut self, size: u64) -> Result<PageHandle, DriverError> {
         let (mut page, properties) = (0, properties(self.device, self.paging.unwrap_or_default()));
-        self.on_device(self.device, |api| {
+        on_device(self.device, |api| {
             call!(api.cuMemCreate(&mut page, size as usize, &properties, 0))
         })?;
         Ok(PageHandle(page))
@@ -87,13 +88,11 @@ impl Pager for CudaDriver {
 
     fn destroy(&mut self, page: PageHandle) -> Result<(), DriverError> {
         self.exports.forget(page);
-        self.on_device(self.device, |api| call!(api.cuMemRelease(page.0)))
+        on_device(self.device, |api| call!(api.cuMemRelease(page.0)))
     }
 
     fn map(&mut self, address: Address, size: u64, page: PageHandle) -> Result<(), DriverError> {
-        self.on_device(self.device, |api| {
-            call!(api.cuMemMap(address, size as usize, 0, page.0, 0))
-        })?;
+        on_device(self.device, |api| call!(api.cuMemMap(address, size as usize, 0, page.0, 0)))?;
         self.granted.insert(address, 0);
         Ok(())
     }
@@ -108,7 +107,7 @@ impl Pager for CudaDriver {
         let grants: Vec<_> =
             devices.map(|&device| CUmemAccessDesc { location: location(device), flags }).collect();
         if !grants.is_empty() {
-            self.on_device(self.device, |api| {
+            on_device(self.device, |api| {
                 call!(api.cuMemSetAccess(address, size as usize, grants.as_ptr(), grants.len()))
             })?;
         }
@@ -117,7 +116,7 @@ impl Pager for CudaDriver {
     }
 
     fn unmap(&mut self, address: Address, size: u64) -> Result<(), DriverError> {
-        self.on_device(self.device, |api| call!(api.cuMemUnmap(address, size as usize)))?;
+        on_device(self.device, |api| call!(api.cuMemUnmap(address, size as usize)))?;
         while let Some((&start, _)) = self.granted.range(address..address + size).next() {
             self.granted.remove(&start);
         }
@@ -125,8 +124,8 @@ impl Pager for CudaDriver {
     }
 
     fn synchronize(&mut self) -> Result<(), DriverError> {
-        self.wait_for_guest()?;
-        self.on_device(self.device, |api| call!(api.cuCtxSynchronize()))
+        wait_for_guest(self.device)?;
+        super::synchronize(self.device)
     }
 
     fn add_peer(&mut self, peer: u32) {
