@@ -2,6 +2,7 @@
 
 use super::folder::rank_in;
 use super::{Digest, Found, Life, Loaded, Progress, ReadError, read};
+use crate::util::os::without_signals;
 use rustc_hash::FxHashMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -152,7 +153,7 @@ impl RunReader {
         std::thread::scope(|scope| {
             let start =
                 |_: &usize| std::thread::Builder::new().spawn_scoped(scope, work.clone()).is_ok();
-            if (0..threads.min(stale.len())).filter(start).count() == 0 {
+            if without_signals(|| (0..threads.min(stale.len())).filter(start).count()) == 0 {
                 work();
             }
             drop(work);

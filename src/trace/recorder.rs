@@ -91,10 +91,9 @@ impl Recorder {
 
     #[cold]
     fn start_writer(&mut self) {
-        let (queue, thread) = (self.queue.clone(), std::thread::Builder::new());
-        self.writer = self.destination.take().map(|destination| {
-            thread.name("vramscope-trace".into()).spawn(move || writer::run(&queue, destination))
-        });
+        let queue = self.queue.clone();
+        let start = |to| crate::util::os::spawn("vramscope-trace", move || writer::run(&queue, to));
+        self.writer = self.destination.take().map(start);
         if matches!(self.writer, Some(Err(_))) {
             self.queue.end(Ending::default());
         }

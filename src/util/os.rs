@@ -22,16 +22,21 @@ pub fn is_writable(path: &Path) -> bool {
 
 /// Starts a thread that takes no signals, so that they reach the job's threads as before.
 pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+    without_signals(|| std::thread::Builder::new().name(name.into()).spawn(work))
+}
+
+/// Blocks every signal while `start` runs. A thread that it starts inherits that mask for good.
+pub(crate) fn without_signals<T>(start: impl FnOnce() -> T) -> T {
     let (mut all, mut usual) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: the first call fills `all`, and the second `usual`.
     unsafe {
         libc::sigfillset(all.as_mut_ptr());
         libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), usual.as_mut_ptr());
     }
-    let thread = std::thread::Builder::new().name(name.into()).spawn(work);
+    let started = start();
     // SAFETY: `usual` was filled above.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, usual.as_ptr(), std::ptr::null_mut()) };
-    thread
+    started
 }
 
 /// Standard error without the standard library's lock, which a fork could copy while it is held.

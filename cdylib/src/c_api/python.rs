@@ -35,7 +35,7 @@ pub fn observe(client: Client) {
         return work();
     }
     let (running, finished) = mpsc::channel::<()>();
-    let _ = std::thread::Builder::new().name("vramscope".into()).spawn(move || {
+    let _ = crate::sync::spawn("vramscope", move || {
         work();
         drop(running);
     });
