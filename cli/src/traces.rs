@@ -74,12 +74,10 @@ pub fn open(path: &Path) -> Result<OpenedTrace, Stop> {
 fn traces_in(folder: &Path, depth: u32) -> Vec<PathBuf> {
     let mut found = Vec::new();
     for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {
-        let (path, name) = (entry.path(), entry.file_name());
-        let name = name.to_string_lossy();
-        let name = name.trim_end_matches(".gz").trim_end_matches(".xz");
+        let path = entry.path();
         if path.is_dir() && depth > 1 {
             found.extend(traces_in(&path, depth - 1));
-        } else if Path::new(name).extension() == Some(EXTENSION.as_ref()) {
+        } else if vramscope::util::unpacked_extension(&path) == Some(EXTENSION) {
             found.push(path);
         }
     }

@@ -5,6 +5,7 @@ use super::ReadError;
 use crate::report::FILE_NAME;
 use crate::trace;
 use crate::units::grouped;
+use crate::util::unpacked_extension;
 use rustc_hash::FxHashSet;
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -81,11 +82,8 @@ pub fn locate(path: &Path) -> Result<Option<Found>, ReadError> {
 /// Snapshots of many ranks, traces whose reports are lost, or reports that were renamed. Since any
 /// program may have written a pickle or JSON, those must lie in the folder itself.
 fn other_files(files: &[PathBuf], level: usize) -> Option<Found> {
-    let has = |endings: &[&str], file: &Path| {
-        let name = file.to_string_lossy();
-        let name = name.trim_end_matches(".gz").trim_end_matches(".xz");
-        name.rsplit_once('.').is_some_and(|(_, ending)| endings.contains(&ending))
-    };
+    let has =
+        |endings: &[&str], file| unpacked_extension(file).is_some_and(|it| endings.contains(&it));
     let kinds = OTHER_FILES.iter().filter(|&&kind| level == 0 || kind == [trace::EXTENSION]);
     let mut kinds =
         kinds.map(|kind| Vec::from_iter(files.iter().filter(|it| has(kind, it)).cloned()));

@@ -1,8 +1,8 @@
 //! Opening a file or a pipe without hanging, and telling its format from its first bytes.
 
 use super::{Format, ReadError};
+use crate::util::unpack::unpacked;
 use encoding_rs_io::DecodeReaderBytesBuilder;
-use flate2::read::MultiGzDecoder;
 use std::fs::File;
 use std::io::{self, Cursor, Read};
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
@@ -10,9 +10,6 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 const HEAD: u64 = 4096;
-const GZIP: &[u8] = b"\x1f\x8b";
-/// A recording, or xz data, which only traces come in.
-const TRACES: [&[u8]; 2] = [b"\x89v", b"\xfd7zXZ"];
 /// The program at the other end of a named pipe may start after this one.
 const WAIT_FOR_WRITER: Duration = Duration::from_secs(1);
 
@@ -40,30 +37,19 @@ impl<'a> Input<'a> {
     }
 
     pub fn new(source: Box<dyn Read + 'a>, length: Option<u64>) -> Result<Self, ReadError> {
-        let start = |mut rest: Box<dyn Read + 'a>| {
-            let mut head = Vec::new();
-            rest.by_ref().take(HEAD).read_to_end(&mut head)?;
-            Ok(Self { head, rest, length })
-        };
-        let input = start(source)?;
-        if input.head.starts_with(GZIP) {
-            return start(Box::new(Gzip(MultiGzDecoder::new(input.bytes()))));
-        }
-        Ok(input)
-    }
-
-    fn bytes(self) -> impl Read + 'a {
-        Cursor::new(self.head).chain(self.rest)
+        let (mut head, mut rest) = (Vec::new(), unpacked(source)?);
+        rest.by_ref().take(HEAD).read_to_end(&mut head)?;
+        Ok(Self { head, rest, length })
     }
 
     /// As UTF-8 with no byte-order mark.
     pub fn text(self) -> impl Read + 'a {
-        decoded(self.bytes())
+        decoded(Cursor::new(self.head).chain(self.rest))
     }
 
     pub fn format(&self) -> Result<Format, ReadError> {
         let head = &self.head[..];
-        if TRACES.iter().any(|start| head.starts_with(start)) {
+        if head.starts_with(&crate::trace::SIGNATURE[..2]) {
             return Ok(Format::Trace);
         }
         if crate::snapshot::is_snapshot(head) {
@@ -92,16 +78,6 @@ impl<'a> Input<'a> {
 
 fn decoded(bytes: impl Read) -> impl Read {
     DecodeReaderBytesBuilder::new().build(bytes)
-}
-
-/// Puts the decompressor's errors in words.
-struct Gzip<R>(R);
-
-impl<R: Read> Read for Gzip<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let in_words = |why| format!("its gzip data is cut off or damaged ({why})");
-        self.0.read(buffer).map_err(|error| io::Error::other(in_words(error)))
-    }
 }
 
 /// Opened without blocking, since a pipe with no writer would block for ever.

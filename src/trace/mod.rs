@@ -27,6 +27,7 @@ pub use writer::{Destination, Opened};
 
 pub(crate) use builder::{MAX_LIVE, MAX_OPS, Streams, nothing_in_it, too_many_events, too_much};
 pub(crate) use calls::{CallDef, Calls, FrameDef, numbered};
+pub(crate) use chunks::SIGNATURE;
 pub(crate) use definitions::Definitions;
 pub(crate) use notes::{Note, Room};
 pub(crate) use reading::{Checked, Sink, feed};

@@ -3,3 +3,5 @@
 #[allow(unsafe_code)]
 pub mod os;
 pub(crate) mod unpack;
+
+pub use unpack::unpacked_extension;

@@ -3,6 +3,7 @@
 use flate2::bufread::MultiGzDecoder;
 use lzma_rust2::XzReader;
 use std::io::{self, BufReader, Cursor, Read};
+use std::path::Path;
 
 const GZIP: &[u8] = b"\x1f\x8b";
 const XZ: &[u8] = b"\xfd7zXZ\0";
@@ -23,6 +24,12 @@ pub fn unpacked<'a>(source: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
     } else {
         Box::new(source)
     })
+}
+
+/// A file's extension, or the one before `.gz` or `.xz`.
+pub fn unpacked_extension(path: &Path) -> Option<&str> {
+    let name = path.file_name()?.as_encoded_bytes().utf8_chunks().last()?.valid();
+    Some(name.trim_end_matches(".gz").trim_end_matches(".xz").rsplit_once('.')?.1)
 }
 
 /// Puts a decompressor's errors in words.
@@ -71,7 +78,7 @@ impl<R: Read, F: FnMut(u64) -> io::Result<()>> Read for CountingReader<R, F> {
 }
 
 /// Opens a file. `progress` hears now and then how many of its bytes are read, and of how many.
-pub fn open(path: &std::path::Path, progress: &mut dyn FnMut(u64, u64)) -> io::Result<impl Read> {
+pub fn open(path: &Path, progress: &mut dyn FnMut(u64, u64)) -> io::Result<impl Read> {
     let (file, mut told) = (std::fs::File::open(path)?, 0);
     let total = file.metadata()?.len();
     Ok(CountingReader::new(file, move |done| {
