@@ -1,5 +1,6 @@
 //! Helpers that know nothing about allocators.
 
+pub(crate) mod escape;
 #[allow(unsafe_code)]
 pub mod os;
 pub(crate) mod unpack;

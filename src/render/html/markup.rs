@@ -1,5 +1,6 @@
 //! HTML in which a string is always text. Only literals and [`Html`] are taken as markup.
 
+use crate::util::escape::{escaped, is_hidden};
 use serde::Serialize;
 
 /// A longer string loses its middle. In bytes, as written to the page.
@@ -122,26 +123,18 @@ fn entity(c: char) -> Option<&'static str> {
     })
 }
 
-/// Whether `c` would hide itself or reorder the text around it.
-fn is_hidden(c: char) -> bool {
-    c.is_control() && c != '\t'
-        || matches!(c, '\u{61c}' | '\u{200b}' | '\u{200e}' | '\u{200f}' | '\u{feff}')
-        || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{206f}')
-}
-
+/// A tab is harmless in HTML, and keeps the indentation of source text.
 fn visible(c: char) -> String {
-    match c as u32 {
-        code @ ..0x100 if is_hidden(c) => format!("\\x{code:02x}"),
-        code if is_hidden(c) => format!("\\u{code:04x}"),
-        _ => c.into(),
-    }
+    if is_hidden(c) && c != '\t' { escaped(c) } else { c.into() }
 }
 
 /// The characters of `text`, or of its two ends: a path's end matters as much as its start.
 fn shortened(text: &str) -> impl Iterator<Item = char> {
     fn fitting(characters: impl Iterator<Item = char>, mut room: usize) -> usize {
         let fits = |&c: &char| {
-            let cost = if is_hidden(c) || entity(c).is_some() { 7 } else { c.len_utf8() };
+            // In JSON, an escape's backslash is doubled.
+            let is_long = is_hidden(c) && c != '\t' || entity(c).is_some();
+            let cost = if is_long { escaped(c).len().max(6) + 1 } else { c.len_utf8() };
             room.checked_sub(cost).inspect(|&left| room = left).is_some()
         };
         characters.take_while(fits).map(char::len_utf8).sum()

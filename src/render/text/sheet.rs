@@ -1,6 +1,7 @@
 //! Lines of at most 80 columns, in which text from the job cannot steer the terminal.
 
 use crate::diagnose::{Line, Verdict};
+use crate::util::escape::{escaped, is_hidden};
 use std::fmt::Write;
 use textwrap::{Options, WordSplitter};
 use unicode_width::UnicodeWidthChar;
@@ -30,26 +31,16 @@ impl Style {
     }
 }
 
-/// Controls, and the characters that reorder or hide text.
-fn steers(letter: char) -> bool {
-    letter.is_control()
-        || matches!(letter, '\u{61c}' | '\u{200b}' | '\u{200e}' | '\u{200f}' | '\u{feff}')
-        || matches!(letter, '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{206f}')
-        || matches!(letter, '\u{fff9}'..='\u{fffb}' | '\u{e0000}'..='\u{e007f}')
-}
-
 /// One line, with Python's escapes for what a terminal must not be sent.
 pub fn printable(text: &str, style: Style) -> String {
     let mut line = String::new();
     for (at, letter) in text.chars().enumerate() {
-        let _ = match u32::from(letter) {
+        match letter {
             _ if at == MAX_TEXT => return line + CUT,
-            _ if matches!(letter, '\t' | '\n') => line.write_char(' '),
-            _ if !steers(letter) && (letter.is_ascii() || !style.ascii) => line.write_char(letter),
-            code @ ..0x100 => write!(line, "\\x{code:02x}"),
-            code @ ..0x10000 => write!(line, "\\u{code:04x}"),
-            code => write!(line, "\\U{code:08x}"),
-        };
+            '\t' | '\n' => line.push(' '),
+            _ if is_hidden(letter) || style.ascii && !letter.is_ascii() => line += &escaped(letter),
+            _ => line.push(letter),
+        }
     }
     line
 }
