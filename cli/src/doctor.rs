@@ -9,12 +9,12 @@ use serde::Deserialize;
 use std::path::Path;
 use vramscope::driver::DriverError;
 use vramscope::driver::cuda;
+use vramscope::render::text::{Style, wide};
 use vramscope::settings;
 use vramscope::settings::{DriverChoice, Settings};
 use vramscope::units::{count, size};
 use vramscope::util::os;
 
-const WIDTH: usize = 100;
 const NO_DEVICE: u32 = 100;
 
 #[derive(Args)]
@@ -64,14 +64,7 @@ impl Checklist {
                 ("PROBLEM", text)
             }
         };
-        let head = format!("{mark:9}{topic:11}");
-        let indent = " ".repeat(head.len());
-        let options = textwrap::Options::new(WIDTH)
-            .initial_indent(&head)
-            .subsequent_indent(&indent)
-            .break_words(false)
-            .word_splitter(textwrap::WordSplitter::NoHyphenation);
-        show(&textwrap::fill(&text, options));
+        show(&wide::paragraph(&format!("{mark:9}{topic:11}"), &text, Style::of_locale()));
     }
 }
 

@@ -1,11 +1,9 @@
 //! Tables, paragraphs and JSON on standard output.
 
 use crate::output::show;
-use vramscope::render::text::{self, Style};
+use vramscope::render::text::{self, Style, wide};
 use vramscope::replay::Fit;
 use vramscope::units::{MIB, grouped};
-
-const WIDTH: usize = 100;
 
 /// Names and reasons come from files, and must not steer the terminal.
 pub fn printable(text: &str) -> String {
@@ -13,25 +11,13 @@ pub fn printable(text: &str) -> String {
 }
 
 pub fn paragraph(text: &str) {
-    let options = textwrap::Options::new(WIDTH)
-        .break_words(false)
-        .word_splitter(textwrap::WordSplitter::NoHyphenation);
-    show(&textwrap::fill(&printable(text), options));
+    show(&wide::paragraph("", &printable(text), Style::of_locale()));
 }
 
-/// The first column is flush left, and the others flush right.
+/// Prints a table between two empty lines.
 pub fn table<const COLUMNS: usize>(heads: [&str; COLUMNS], rows: Vec<[String; COLUMNS]>) {
     let rows = [vec![heads.map(String::from)], rows].concat();
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
-    show("");
-    for row in &rows {
-        let cells = row.iter().enumerate().map(|(column, cell)| {
-            let width = width(column).unwrap_or(0);
-            if column == 0 { format!("{cell:width$}") } else { format!("  {cell:>width$}") }
-        });
-        show(printable(&cells.collect::<String>()).trim_end());
-    }
-    show("");
+    show(&format!("\n{}", wide::table(&rows, Style::of_locale())));
 }
 
 pub fn json(value: serde_json::Value) {

@@ -11,6 +11,7 @@ mod ranks;
 mod sheet;
 mod top;
 mod view;
+pub mod wide;
 
 pub use diff::{Change, ChangeKind, Diff};
 pub use ranks::{Group, Ranks, Reason};

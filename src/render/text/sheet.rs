@@ -63,6 +63,12 @@ pub(super) fn width(text: &str) -> usize {
     text.chars().filter_map(char::width).sum()
 }
 
+/// The lines of `text`, made printable.
+pub(super) fn wrap(text: &str, options: Options, style: Style) -> Vec<String> {
+    let options = options.word_splitter(WordSplitter::NoHyphenation);
+    textwrap::wrap(&printable(text, style), options).into_iter().map(String::from).collect()
+}
+
 /// The start of `text`, which must be printable.
 fn start(text: &str, columns: usize) -> &str {
     let mut used = 0;
@@ -158,20 +164,14 @@ impl Sheet {
         self.fit(&format!("{name}{rest}"), columns)
     }
 
-    fn wrap_with(&self, text: &str, options: Options) -> Vec<String> {
-        let text = printable(text, self.style);
-        let lines = textwrap::wrap(&text, options.word_splitter(WordSplitter::NoHyphenation));
-        lines.into_iter().map(String::from).collect()
-    }
-
     /// The lines of a row.
     pub(super) fn wrap(&self, text: &str) -> Vec<String> {
-        self.wrap_with(text, Options::new(ROOM))
+        wrap(text, Options::new(ROOM), self.style)
     }
 
     /// The lines of a paragraph.
     pub(super) fn hang(&self, text: &str) -> Vec<String> {
-        let mut lines = self.wrap_with(text, Options::new(WIDTH).subsequent_indent("  "));
+        let mut lines = wrap(text, Options::new(WIDTH).subsequent_indent("  "), self.style);
         lines.retain(|line| !line.is_empty());
         lines
     }
@@ -223,7 +223,7 @@ impl Sheet {
 
     /// A row in which a long word passes the margin.
     pub(super) fn unbroken_row(&mut self, label: &str, text: &str) {
-        let lines = self.wrap_with(text, Options::new(ROOM).break_words(false));
+        let lines = wrap(text, Options::new(ROOM).break_words(false), self.style);
         self.paint(Colour::Strong, &self.label(label));
         self.text += &lines.join(&format!("\n{:LABEL_WIDTH$}", ""));
         self.text.push('\n');
