@@ -33,6 +33,10 @@ pub mod report {
     pub use crate::report::ReportDir as Home;
 }
 
+pub mod snapshot {
+    pub use crate::track::roles::role;
+}
+
 /// Defines a hidden method that calls its successor.
 macro_rules! renamed {
     ($type:ty, $old:ident($self:ident: $receiver:ty $(, $name:ident: $of:ty)*) -> $result:ty, $new:ident) => {

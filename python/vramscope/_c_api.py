@@ -92,6 +92,8 @@ def _observe_without_pytorch() -> None:
     import platform
     import sysconfig
 
+    from . import _frames
+
     def never_called(module: object) -> None:
         """Stands for `Module.__call__`."""
 
@@ -100,10 +102,6 @@ def _observe_without_pytorch() -> None:
         _native.finish()
 
     atexit.register(finish)
-    _native.start_reading_frames(
-        never_called.__code__,
-        os.path.join(sysconfig.get_path("platlib"), "torch"),
-        os.path.dirname(__file__),
-        [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "scripts")],
-        direct=os.environ.get("VRAMSCOPE_FRAMES") != "public",
+    _frames.start_reading(
+        never_called.__code__, os.path.join(sysconfig.get_path("platlib"), "torch")
     )

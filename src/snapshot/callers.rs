@@ -5,7 +5,7 @@
 //! - Who called `backward()`. That runs on a thread with no Python frames, but the call itself
 //!   allocates the first gradient just before.
 
-use super::frames::{Meaning, Places};
+use super::frames::{Meaning, TorchFolder};
 use super::requests::FileRequest;
 use super::values::Values;
 use crate::trace::{CallDef, Calls, FrameDef};
@@ -71,7 +71,7 @@ pub struct Callers<'a> {
 
 impl<'a> Callers<'a> {
     pub fn new(values: &'a Values) -> Self {
-        let (folders, mut calls) = (Places::of(values), Calls::default());
+        let (folders, mut calls) = (TorchFolder::of(values), Calls::default());
         let mut add = |function: Function| {
             calls.functions.push(function.into());
             calls.functions.len() as u32

@@ -1,38 +1,15 @@
 //! What a snapshot's frames mean. They come from another machine, so only their paths can tell.
 
 use super::values::Values;
-use crate::track::{Function, Role};
+use crate::track::{Function, Role, roles};
 
 /// C++ names reach many kilobytes.
 const MAX_NAME: usize = 1024;
 const NATIVE_ENDINGS: [&str; 14] =
     ["c", "cc", "cpp", "cxx", "h", "hpp", "cu", "cuh", "S", "inc", "tcc", "so", "dll", "pyd"];
-const LIBRARY_PARTS: [&str; 5] =
-    ["/site-packages/", "/dist-packages/", "/torchinductor_", "/lib/python3.", "/lib64/python3."];
 /// Files that show where PyTorch is installed.
 const LANDMARKS: [&str; 4] =
     ["nn/modules/module.py", "nn/functional.py", "_tensor.py", "autograd/__init__.py"];
-
-/// What a function means to the framework. `in_torch` is its file's path within PyTorch.
-pub fn role(in_torch: Option<&str>, name: &str) -> Role {
-    let file = in_torch.unwrap_or_default();
-    let is_module = file.starts_with("nn/modules/");
-    match name {
-        "_wrapped_call_impl" | "_call_impl" if file == "nn/modules/module.py" => Role::Model,
-        "backward" | "grad" if ["_tensor.py", "autograd/__init__.py"].contains(&file) => {
-            Role::Backward
-        }
-        "_engine_run_backward" if file == "autograd/graph.py" => Role::Backward,
-        "__next__" | "__iter__" if file == "utils/data/dataloader.py" => Role::Loader,
-        "__init__" | "_apply" | "reset_parameters" if is_module => Role::Parameters,
-        _ if ["nn/parameter.py", "nn/init.py"].contains(&file) => Role::Parameters,
-        _ if file.starts_with("optim/") && file != "optim/swa_utils.py" => Role::Optimizer,
-        _ if in_torch.is_none() && (name.contains("closure") || name == "<lambda>") => {
-            Role::Closure
-        }
-        _ => Role::Plain,
-    }
-}
 
 pub enum Meaning {
     Python(Function),
@@ -67,17 +44,20 @@ fn is_native(file: &str, name: &str) -> bool {
             || name.contains("::"))
 }
 
-pub struct Places {
-    /// PyTorch's folder, with its final slash, where it is not among the installed packages.
+pub struct TorchFolder {
+    /// PyTorch's folder, where it is not among the installed packages.
     torch: Option<String>,
 }
 
-impl Places {
+impl TorchFolder {
     pub fn of(values: &Values) -> Self {
         let folder = |frame: &[u32]| {
             let file = path(&values.texts.all[frame[0] as usize]);
             let folder = LANDMARKS.iter().find_map(|landmark| file.strip_suffix(landmark))?;
-            (folder == "torch/" || folder.ends_with("/torch/")).then(|| folder.to_owned())
+            folder
+                .strip_suffix('/')
+                .filter(|it| it.rsplit('/').next() == Some("torch"))
+                .map(String::from)
         };
         Self { torch: values.frames.all.iter().find_map(|frame| folder(frame)) }
     }
@@ -97,19 +77,13 @@ impl Places {
                 is_workspace: own.starts_with("at::cuda::")
                     && has(&["Workspace", "BlasHandle"], own),
                 function: Function {
-                    library: has(&["at::", "c10::", "torch::", "std::", "??", "__libc_"], own)
-                        || name == "_start",
+                    library: roles::is_library_symbol(own),
                     role: Role::Plain,
                     file,
                     name,
                 },
             };
         }
-        let installed = || Some(file.split_once("-packages/torch/")?.1);
-        let in_torch = self.torch.as_ref().and_then(|it| file.strip_prefix(it)).or_else(installed);
-        let library = in_torch.is_some()
-            || has(&LIBRARY_PARTS, &file)
-            || ["<frozen ", "<eval_with_key>"].iter().any(|prefix| file.starts_with(prefix));
-        Meaning::Python(Function { role: role(in_torch, &name), library, file, name })
+        Meaning::Python(roles::python_function(file, name, self.torch.as_deref(), &[]))
     }
 }

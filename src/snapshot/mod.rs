@@ -18,8 +18,10 @@ mod steps;
 mod values;
 mod writing;
 
+#[cfg(not(test))]
+#[doc(hidden)]
+pub use crate::compat::snapshot::*;
 pub use export::{export_report, export_trace};
-pub use frames::role;
 
 use crate::report::Report;
 use crate::trace::TraceError;

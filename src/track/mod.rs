@@ -7,6 +7,7 @@
 
 mod ledger;
 mod position;
+pub mod roles;
 mod sizes;
 mod stack;
 mod steps;

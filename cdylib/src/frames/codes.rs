@@ -5,8 +5,8 @@
 //! changes every fingerprint.
 
 use super::direct::RawFrame;
+use super::folders::Folders;
 use super::layout::DEALLOCATOR;
-use super::roles::Places;
 use crate::sync::lock;
 use pyo3::ffi::{self, PyObject};
 use pyo3::prelude::*;
@@ -34,7 +34,7 @@ pub fn generation() -> u64 {
 /// Appends `raw` (innermost first) to `frames` (outermost first).
 pub fn resolve<'a>(
     raw: impl Iterator<Item = RawFrame<'a>>,
-    places: &Places,
+    folders: &Folders,
     frames: &mut Vec<Frame>,
 ) {
     let (mut codes, start) = (lock(&CODES), frames.len());
@@ -42,7 +42,7 @@ pub fn resolve<'a>(
         let code = codes.entry(frame.code()).or_insert_with(|| {
             let [file, name] = frame.names();
             Code {
-                function: places.function(file, name).map(Arc::new),
+                function: folders.function(file, name).map(Arc::new),
                 instructions: FxHashMap::default(),
             }
         });

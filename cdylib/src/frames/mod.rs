@@ -5,19 +5,19 @@
 
 mod codes;
 mod direct;
+mod folders;
 pub mod interpreter;
 mod layout;
 mod locals;
 mod native;
 mod origin;
 mod public;
-mod roles;
 pub mod workspace;
 
+pub use folders::Folders;
 pub use locals::variables;
 pub use native::{Client, NativeStack, Object};
 pub use origin::Origin;
-pub use roles::Places;
 
 use crate::sync::lock;
 use direct::Reader;
@@ -35,7 +35,7 @@ use vramscope::track::{Caller, Context, Frame, Models};
 struct Mode {
     /// `None` where only the public API is safe.
     reader: Option<Reader>,
-    places: Places,
+    folders: Folders,
     /// The code of `Module.__call__`, whose first variable is the module. It is never freed.
     module_call: usize,
     /// The thread that will shut the interpreter down, or 0 if it is not known.
@@ -61,7 +61,7 @@ pub fn wants_native() -> bool {
 }
 
 /// Chooses how to read frames. Returns whether they are read directly.
-pub fn start(module_call: &Bound<'_, PyAny>, places: Places, allow_direct: bool) -> bool {
+pub fn start(module_call: &Bound<'_, PyAny>, folders: Folders, allow_direct: bool) -> bool {
     let py = module_call.py();
     let mode = MODE.get_or_init(|| {
         let reader = Reader::new(py.version_info().minor)
@@ -76,8 +76,8 @@ pub fn start(module_call: &Bound<'_, PyAny>, places: Places, allow_direct: bool)
             .is_truthy()
         };
         Mode {
-            reader: reader.filter(|reader| agrees(py, reader, &places)),
-            places,
+            reader: reader.filter(|reader| agrees(py, reader, &folders)),
+            folders,
             module_call: module_call.clone().into_ptr() as usize,
             main_thread: AtomicUsize::new(if is_main().unwrap_or(false) {
                 direct::thread_state()
@@ -89,12 +89,12 @@ pub fn start(module_call: &Bound<'_, PyAny>, places: Places, allow_direct: bool)
     mode.reader.is_some()
 }
 
-fn agrees(py: Python<'_>, reader: &Reader, places: &Places) -> bool {
+fn agrees(py: Python<'_>, reader: &Reader, folders: &Folders) -> bool {
     let mut direct = Vec::new();
     // SAFETY: the GIL is held, so the interpreter is alive.
-    codes::resolve(unsafe { reader.frames(direct::thread_state()) }, places, &mut direct);
+    codes::resolve(unsafe { reader.frames(direct::thread_state()) }, folders, &mut direct);
     let lines = |frames: Vec<Frame>| frames.into_iter().map(|frame| (frame.function, frame.line));
-    public::frames(py, places).is_ok_and(|public| lines(public).eq(lines(direct)))
+    public::frames(py, folders).is_ok_and(|public| lines(public).eq(lines(direct)))
 }
 
 /// Ends all reading, for good.
@@ -237,7 +237,7 @@ impl<'a> PythonCaller<'a> {
             Some(mode @ Mode { reader: Some(reader), .. }) => {
                 caller.hash_frames(reader, thread, mode.module_call)
             }
-            Some(mode) => caller.read_publicly(&mode.places),
+            Some(mode) => caller.read_publicly(&mode.folders),
             None => {}
         }
         if let Some(stack) = beneath.filter(|stack| stack.models.outermost != 0) {
@@ -264,8 +264,8 @@ impl<'a> PythonCaller<'a> {
     }
 
     #[cold]
-    fn read_publicly(&mut self, places: &Places) {
-        let frames = Python::try_attach(|py| public::frames(py, places).ok());
+    fn read_publicly(&mut self, folders: &Folders) {
+        let frames = Python::try_attach(|py| public::frames(py, folders).ok());
         self.public_frames = frames.flatten().unwrap_or_default();
         for Frame { function, line, offset } in &self.public_frames {
             self.fingerprint =
@@ -288,12 +288,12 @@ impl Caller for PythonCaller<'_> {
     fn frames(&self) -> Vec<Frame> {
         let mut frames = self.beneath.map(|stack| stack.frames.to_vec()).unwrap_or_default();
         frames.extend_from_slice(&self.public_frames);
-        if let Some(Permit { mode: Mode { reader: Some(reader), places, .. }, thread, .. }) =
+        if let Some(Permit { mode: Mode { reader: Some(reader), folders, .. }, thread, .. }) =
             self.permit
             && !STOPPED.load(SeqCst)
         {
             // SAFETY: the permit is held.
-            codes::resolve(unsafe { reader.frames(thread) }, places, &mut frames);
+            codes::resolve(unsafe { reader.frames(thread) }, folders, &mut frames);
         }
         frames.extend(self.native_frames(true));
         frames

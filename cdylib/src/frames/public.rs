@@ -1,7 +1,7 @@
 //! Reading frames through CPython's public API. It needs the GIL, so it runs outside every lock.
 //! It checks the direct reader, and replaces it on an interpreter whose layout is unknown.
 
-use super::roles::Places;
+use super::folders::Folders;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 use pyo3::{ffi, intern};
@@ -9,7 +9,7 @@ use std::sync::Arc;
 use vramscope::track::Frame;
 
 /// Outermost first.
-pub fn frames(py: Python<'_>, places: &Places) -> PyResult<Vec<Frame>> {
+pub fn frames(py: Python<'_>, folders: &Folders) -> PyResult<Vec<Frame>> {
     // SAFETY: the GIL is held, and the result is null or a borrowed frame object.
     let mut next = unsafe { Bound::from_borrowed_ptr_or_opt(py, ffi::PyEval_GetFrame().cast()) };
     let mut frames = Vec::new();
@@ -21,7 +21,7 @@ pub fn frames(py: Python<'_>, places: &Places) -> PyResult<Vec<Frame>> {
             )
         };
         let number = |name| Ok::<_, PyErr>(frame.getattr(name)?.extract().unwrap_or(0));
-        if let Some(function) = places.function(text("co_filename")?, text("co_name")?) {
+        if let Some(function) = folders.function(text("co_filename")?, text("co_name")?) {
             frames.push(Frame {
                 function: Arc::new(function),
                 line: number("f_lineno")?,

@@ -13,7 +13,7 @@ use std::path::PathBuf;
 use vramscope::device::DeviceName;
 use vramscope::diagnose::{Holder, HolderKind};
 use vramscope::settings::{self, SettingsError};
-use vramscope::track::{Signal, SiteId};
+use vramscope::track::{Signal, SiteId, roles};
 
 pyo3::create_exception!(
     vramscope,
@@ -140,7 +140,7 @@ mod _native {
     ) -> bool {
         frames::workspace::locate();
         let is_direct =
-            frames::start(module_call, frames::Places { torch, own, libraries }, direct);
+            frames::start(module_call, frames::Folders { torch, own, libraries }, direct);
         scopes::READS_DIRECTLY.store(is_direct, std::sync::atomic::Ordering::Relaxed);
         if !is_direct {
             engine::note(
@@ -148,6 +148,11 @@ mod _native {
             );
         }
         is_direct
+    }
+
+    #[pyfunction]
+    fn is_library_file(file: &Bound<'_, pyo3::types::PyString>, folders: Vec<String>) -> bool {
+        roles::is_library_file(&file.to_string_lossy(), &folders)
     }
 
     #[pyfunction]

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import _native
+from .. import _frames, _native
 from . import _raw
 
 _SEARCH = os.path.dirname(__file__) + os.sep
-_OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LIBRARIES = (os.path.dirname(os.__file__) + os.sep, os.path.dirname(torch.__file__), "<frozen ")
+_OWN = _frames.OWN_FOLDER + os.sep
+_LIBRARIES = [*_frames.LIBRARY_FOLDERS, os.path.dirname(torch.__file__)]
 
 USER, LIBRARY, UNNAMED, GARBAGE, HIDDEN = range(5)
 
@@ -34,8 +34,7 @@ def function_place(code: CodeType) -> str:
 
 
 def _is_users(file: str) -> bool:
-    installed = "/site-packages/" in file or "/dist-packages/" in file
-    return bool(file) and not installed and not file.startswith(_LIBRARIES)
+    return bool(file) and not _native.is_library_file(file, _LIBRARIES)
 
 
 def _text(namespace: Any, key: str) -> str:

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from .. import _holders, _native
+from .. import _frames, _holders, _native
 
 T = TypeVar("T")
 
@@ -30,9 +30,7 @@ _LONGEST_WAIT = 0.05
 _LONGEST_PAUSE = 20.0
 # The pause beside a thread that never gives up the GIL by itself.
 _SHORT_PAUSE = 0.2
-_OUR_FOLDERS = tuple(
-    os.path.dirname(file) + os.sep for file in (_native.__file__, traceback.__file__)
-)
+_OUR_FOLDERS = (_frames.OWN_FOLDER + os.sep, os.path.dirname(traceback.__file__) + os.sep)
 
 _started = time.monotonic()
 _spent = 0.0

@@ -8,27 +8,20 @@ import ctypes
 import functools
 import os
 import sys
-import sysconfig
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
 import torch
 
-from .. import _native
+from .. import _frames, _native
 from . import _epochs, _search
 from ._search import never_compiled
 
 
 def start(adapter: ctypes.PyDLL, cuda: bool) -> None:
-    libraries = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "scripts")]
-    _native.start_reading_frames(
-        torch.nn.Module._wrapped_call_impl.__code__,
-        os.path.dirname(torch.__file__),
-        os.path.dirname(_native.__file__),
-        libraries,
-        direct=os.environ.get("VRAMSCOPE_FRAMES") != "public",
-    )
+    module_call = torch.nn.Module._wrapped_call_impl.__code__
+    _frames.start_reading(module_call, os.path.dirname(torch.__file__))
     for function in (
         _quietly,
         _search.search,

@@ -5,20 +5,7 @@ use crate::sync::lock;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use std::ffi::CStr;
 use std::sync::{Arc, Mutex};
-use vramscope::track::{Frame, Function, Role};
-
-const INSTALLED_FOLDERS: [&str; 4] = ["/usr/include/", "/usr/lib", "/usr/local/cuda", "/lib"];
-const INSTALLED_PARTS: [&str; 7] = [
-    "/site-packages/",
-    "/dist-packages/",
-    "/libtorch",
-    "/libc10",
-    "/libstdc++",
-    "/libffi",
-    "/lib-dynload/",
-];
-/// Templates and inline functions of these are compiled into the user's own program.
-const INSTALLED_NAMES: [&str; 6] = ["std::", "__gnu_cxx::", "at::", "c10::", "torch::", "_start"];
+use vramscope::track::{Frame, Function, Role, roles};
 
 pub struct Location {
     pub object: Option<Object>,
@@ -71,15 +58,11 @@ fn exported_name(address: usize) -> Option<String> {
 }
 
 fn frame(Symbol { name, source }: Symbol, address: usize, object: Option<&Object>) -> Frame {
-    let is_installed = |path: &str| {
-        INSTALLED_FOLDERS.iter().any(|folder| path.starts_with(folder))
-            || INSTALLED_PARTS.iter().any(|part| path.contains(part))
-    };
     let path = object.map(|object| object.path.display().to_string()).unwrap_or_default();
     let name = name.unwrap_or_else(|| "(no symbol)".into());
-    let library = object.is_none_or(|object| !object.is_program && is_installed(&path))
-        || source.as_ref().is_some_and(|(file, _)| is_installed(file))
-        || INSTALLED_NAMES.iter().any(|prefix| name.starts_with(prefix));
+    let library = object.is_none_or(|object| !object.is_program && roles::is_native_library(&path))
+        || source.as_ref().is_some_and(|(file, _)| roles::is_native_library(file))
+        || roles::is_library_symbol(&name);
     let (file, line) = source.unwrap_or((path, 0));
     Frame {
         function: Arc::new(Function { file, name, role: Role::Plain, library }),

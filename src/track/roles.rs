@@ -1,0 +1,77 @@
+//! What a function means to PyTorch, and whether it is a library's or the user's own.
+//!
+//! Running jobs, snapshots and the holder search all judge by these tables.
+
+use super::stack::{Function, Role};
+
+/// Where Python's installers put packages.
+const PACKAGE_FOLDERS: [&str; 2] = ["/site-packages/", "/dist-packages/"];
+/// Parts of the paths of the standard library, and of the code that Inductor generates.
+const PYTHON_PARTS: [&str; 3] = ["/lib/python3.", "/lib64/python3.", "/torchinductor_"];
+/// How the names of frozen modules, and of the code that `torch.fx` generates, begin.
+const PYTHON_PREFIXES: [&str; 2] = ["<frozen ", "<eval_with_key>"];
+const NATIVE_PARTS: [&str; 5] = ["/libtorch", "/libc10", "/libstdc++", "/libffi", "/lib-dynload/"];
+const NATIVE_PREFIXES: [&str; 4] = ["/usr/include/", "/usr/lib", "/usr/local/cuda", "/lib"];
+/// Templates and inline functions of these are compiled into the user's own program.
+const NAMESPACES: [&str; 6] = ["std::", "__gnu_cxx::", "at::", "c10::", "torch::", "__libc_"];
+
+/// What a Python function means to the framework. `in_torch` is its file's path within PyTorch.
+pub fn role(in_torch: Option<&str>, name: &str) -> Role {
+    match (in_torch.unwrap_or_default(), name) {
+        ("nn/modules/module.py", "_wrapped_call_impl" | "_call_impl") => Role::Model,
+        ("_tensor.py" | "autograd/__init__.py", "backward" | "grad") => Role::Backward,
+        ("autograd/graph.py", "_engine_run_backward") => Role::Backward,
+        ("utils/data/dataloader.py", "__next__" | "__iter__") => Role::Loader,
+        ("nn/parameter.py" | "nn/init.py", _) => Role::Parameters,
+        (file, "__init__" | "_apply" | "reset_parameters") if file.starts_with("nn/modules/") => {
+            Role::Parameters
+        }
+        (file, _) if file.starts_with("optim/") && file != "optim/swa_utils.py" => Role::Optimizer,
+        _ if in_torch.is_none() && (name.contains("closure") || name == "<lambda>") => {
+            Role::Closure
+        }
+        _ => Role::Plain,
+    }
+}
+
+/// The rest of the path of `file`, if it lies below `folder`. That has no final slash.
+pub fn below<'a>(file: &'a str, folder: &str) -> Option<&'a str> {
+    file.strip_prefix(folder)?.strip_prefix('/')
+}
+
+fn is_installed(path: &str, prefixes: &[&str], parts: &[&str]) -> bool {
+    prefixes.iter().any(|prefix| path.starts_with(prefix))
+        || PACKAGE_FOLDERS.iter().chain(parts).any(|part| path.contains(part))
+}
+
+/// Whether a Python file is installed or generated, or lies below one of `folders`.
+pub fn is_library_file(file: &str, folders: &[String]) -> bool {
+    is_installed(file, &PYTHON_PREFIXES, &PYTHON_PARTS)
+        || folders.iter().any(|folder| below(file, folder).is_some())
+}
+
+/// Whether a shared library, or a source file of C or C++, is installed.
+pub fn is_native_library(path: &str) -> bool {
+    is_installed(path, &NATIVE_PREFIXES, &NATIVE_PARTS)
+}
+
+/// Whether a native function, given without its parameters, is a library's or has no name.
+pub fn is_library_symbol(name: &str) -> bool {
+    let mut words = name.split(|it: char| !it.is_alphanumeric() && it != '_' && it != ':');
+    ["_start", "??"].contains(&name)
+        || words.any(|word| NAMESPACES.iter().any(|it| word.starts_with(it)))
+}
+
+/// Describes a Python function. `torch` is PyTorch's folder, if that is known, and `libraries` are
+/// further folders of installed code.
+pub fn python_function(
+    file: String,
+    name: String,
+    torch: Option<&str>,
+    libraries: &[String],
+) -> Function {
+    let installed = || Some(file.split_once("-packages/torch/")?.1);
+    let in_torch = torch.and_then(|torch| below(&file, torch)).or_else(installed);
+    let library = in_torch.is_some() || is_library_file(&file, libraries);
+    Function { role: role(in_torch, &name), file, name, library }
+}
