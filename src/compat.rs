@@ -17,6 +17,17 @@ pub mod track {
     pub use crate::track::HighWaterMarks as Climb;
 }
 
+pub mod diagnose {
+    use crate::diagnose::Failure;
+    use crate::pool::{Pool, Refusal};
+    use crate::track::{SiteId, Tracker};
+
+    pub fn failure(pool: &mut Pool, tracker: &Tracker, refusal: &Refusal, site: SiteId) -> Failure {
+        let card = crate::device::card_at(refusal, pool);
+        Failure::new(pool, card, tracker, refusal, site, false)
+    }
+}
+
 pub mod trace {
     pub use crate::driver::Counted;
     pub use crate::replay::{Fit, ROOMY, Run, replay, report, smallest_card};

@@ -49,6 +49,11 @@ pub fn count(number: u64, noun: &str) -> String {
     format!("{} {noun}{plural}", grouped(number))
 }
 
+/// A sum that stops at the largest number, for figures from a file that may be damaged.
+pub fn total(numbers: impl IntoIterator<Item = u64>) -> u64 {
+    numbers.into_iter().fold(0, u64::saturating_add)
+}
+
 /// Seconds since 1970.
 pub fn now() -> f64 {
     std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as f64 / 1000.0

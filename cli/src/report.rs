@@ -6,12 +6,9 @@ use crate::output::{self, Target};
 use crate::source::{self, Selection};
 use clap::Args;
 use std::path::PathBuf;
-use vramscope::diagnose::Verdict::{self, *};
+use vramscope::diagnose::Verdict::{self, Healthy};
 use vramscope::load::{Format, Run};
 use vramscope::units::count;
-
-const PROBLEMS: [Verdict; 8] =
-    [Leak, Garbage, Spike, Capacity, Fragmentation, StreamCache, Pending, Outside];
 
 #[derive(Args)]
 pub struct Report {
@@ -72,8 +69,11 @@ fn spelt(verdict: Verdict) -> String {
 /// `None` stands for any.
 fn problem(word: &str) -> Result<Option<Verdict>, String> {
     let word = word.trim().to_lowercase().replace(['-', ' '], "_");
-    match PROBLEMS.into_iter().find(|&verdict| spelt(verdict) == word) {
-        None if word != "any" => Err(format!("it takes {} or any", PROBLEMS.map(spelt).join(", "))),
+    let problems = Verdict::PROBLEMS.iter().copied();
+    match problems.clone().find(|&verdict| spelt(verdict) == word) {
+        None if word != "any" => {
+            Err(format!("it takes {} or any", Vec::from_iter(problems.map(spelt)).join(", ")))
+        }
         verdict => Ok(verdict),
     }
 }

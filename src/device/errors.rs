@@ -1,7 +1,7 @@
 //! The out-of-memory errors of one device, and whether the job got over the latest.
 
-use crate::diagnose::{Failure, SegmentMap};
-use crate::pool::Pool;
+use crate::diagnose::{CardLedger, Failure, SegmentMap};
+use crate::pool::{Pool, Refusal};
 use crate::track::SiteId;
 
 /// The first few errors and the latest few are kept.
@@ -16,6 +16,16 @@ struct LatestError {
     enough: u64,
     is_over: bool,
     map: SegmentMap,
+}
+
+/// The card as a refused request found it. Only the driver knows who else uses a crowded one.
+pub(crate) fn card_at(refusal: &Refusal, pool: &mut Pool) -> CardLedger {
+    let card = CardLedger::new(pool, refusal.card);
+    if card.is_crowded() {
+        CardLedger { other_processes: pool.other_processes(), ..card }
+    } else {
+        card
+    }
 }
 
 #[derive(Default)]

@@ -15,11 +15,12 @@ mod watch;
 #[doc(hidden)]
 pub use crate::compat::device::*;
 pub use errors::Errors;
+pub(crate) use errors::card_at;
 pub use suspects::Suspect;
 pub(crate) use watch::SEARCHED_SITES;
 pub use watch::{Alerts, News, Watch};
 
-use crate::diagnose::{self, Holders, SegmentMap};
+use crate::diagnose::{Failure, Holders, SegmentMap};
 use crate::driver::{Address, Card};
 use crate::pool::{Allocation, Checkpoint, JobEvent, Pool, PoolError, Refusal, Tag};
 use crate::track::{Caller, Signal, SiteId, Tracker};
@@ -225,7 +226,8 @@ impl Device {
     #[cold]
     fn explain(&mut self, refusal: Box<Refusal>, site: SiteId) -> DeviceError {
         let reason = self.tracking(|History { tracker, errors, holders, watch, .. }, pool| {
-            let failure = diagnose::failure(pool, tracker, &refusal, site);
+            let card = card_at(&refusal, pool);
+            let failure = Failure::new(pool, card, tracker, &refusal, site, false);
             let reason = failure.findings(tracker, holders).swap_remove(0);
             watch.suspect(failure.suspects().into_iter(), errors.count() == 0);
             errors.push(failure, site, pool);

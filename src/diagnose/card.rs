@@ -1,7 +1,9 @@
 //! Where every byte of a card is.
 
+use super::thresholds::NOTABLE_OUTSIDE;
 use crate::driver::{Card, Process};
 use crate::pool::Pool;
+use crate::units::total;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
@@ -64,12 +66,18 @@ impl CardLedger {
     }
 
     pub fn reserved(&self) -> u64 {
-        self.live + self.pending + self.cached + self.graph_pools
+        total([self.live, self.pending, self.cached, self.graph_pools])
     }
 
     /// The most that this allocator could reserve.
     pub fn room(&self) -> u64 {
-        (self.total - self.outside).min(self.limit.unwrap_or(u64::MAX))
+        self.total.saturating_sub(self.outside).min(self.limit.unwrap_or(u64::MAX))
+    }
+
+    /// Whether so much lies outside the allocator that it can be blamed for an error.
+    pub fn is_crowded(&self) -> bool {
+        self.limit.is_none_or(|limit| limit > self.room())
+            && self.outside > NOTABLE_OUTSIDE.min(self.total / 5)
     }
 
     pub fn cached_on(&self, stream: u64) -> u64 {

@@ -1,112 +1,156 @@
-//! The post-mortem of a refused request.
-//!
-//! Each possible cause accounts for some bytes. Those that account for the whole shortfall could
-//! each have caused the failure alone, and the largest of them is blamed. If there is none, the
-//! job does not fit.
+//! The record of a failed request: the evidence at that moment, and the finding behind its verdict.
 
 use super::card::CardLedger;
+use super::causes::{Cause, Evidence, rank};
 use super::finding::{Finding, HolderKind, Holders, Kind, Share, Verdict};
 use super::leaks::Leak;
 use super::stack::Stack;
+use super::thresholds::MIN_STEPS_TO_FILL;
 use super::{fragments, leaks, spike};
 use crate::pool::{Pool, Refusal};
 use crate::track::{Amount, SiteId, Tracker};
-use crate::units::{GIB, size};
+use crate::units::size;
 use serde::{Deserialize, Serialize};
 
-/// Every card has a CUDA context outside the allocator. Only more than a fifth of the card, or
-/// more than this, is to blame.
-const NOTABLE_OUTSIDE: u64 = 2 * GIB;
-/// A retained graph can fill a card in a handful of steps.
-const MIN_STEPS_TO_FILL: u64 = 2;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Cause {
-    pub kind: Verdict,
-    pub bytes: u64,
-    /// Whether the request would have fitted without this cause alone.
-    pub sufficient: bool,
-}
-
+/// An out-of-memory error, with what the card held when it came.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Failure {
+    /// The kind of the first of `causes`.
     pub verdict: Verdict,
+    /// The step that the error interrupted, counted from 1.
     pub step: u64,
     /// Seconds since 1970, if a running job met the error.
     #[serde(default)]
     pub time: Option<f64>,
+    /// The size of the block that was asked for.
     pub requested: u64,
+    /// How many more bytes of room the request needed.
     pub shortfall: u64,
+    /// The code that made the request.
     pub stack: Stack,
     /// The verdict first, then what else took room, largest first.
     pub causes: Vec<Cause>,
+    /// Where the card's bytes were.
     pub card: CardLedger,
     /// The largest parts of `card.live`.
     pub live_by_site: Vec<Share>,
+    /// The sites that were leaking. A stored report does not have them.
     #[serde(skip)]
     pub leaks: Vec<Leak>,
-    /// The finding behind any verdict but a leak.
+    /// What was known at the error, before any holder was.
+    #[serde(skip)]
+    evidence: Evidence,
+    /// The finding behind the verdict that `evidence` gives, unless that is a leak.
     #[serde(skip)]
     reason: Option<Finding>,
 }
 
 impl Failure {
-    /// The reason for the verdict, then the leaks that it does not blame. Holders are found after
-    /// the error, and can show that the memory was garbage.
-    pub fn findings(&self, tracker: &Tracker, holders: &Holders) -> Vec<Finding> {
-        let mut findings = leaks::leak_findings(&self.leaks, tracker, holders, None);
-        if self.verdict == Verdict::Leak {
-            findings.sort_by_key(|finding| {
-                std::cmp::Reverse(finding.growth.as_ref().map(|growth| growth.bytes))
-            });
+    /// Diagnoses a request from `site`. `starts_late` says that the tracker missed the job's start.
+    pub fn new(
+        pool: &Pool,
+        card: CardLedger,
+        tracker: &Tracker,
+        refusal: &Refusal,
+        site: SiteId,
+        starts_late: bool,
+    ) -> Self {
+        // Cached memory had only to cover the block; a new segment can be larger than that.
+        let available = card.room().saturating_sub(card.reserved());
+        let shortfall = refusal.block_size.saturating_sub(available).max(1);
+        let leaks = leaks::leaks_over(MIN_STEPS_TO_FILL, tracker);
+        let (excess, spike) = spike::spike(tracker, (site, refusal.block_size)).unzip();
+        let evidence = Evidence {
+            shortfall,
+            live: card.live,
+            leaked: leaks.iter().map(|leak| leak.rise.bytes()).sum(),
+            held_by_leaks: leaks.iter().filter(|_| starts_late).map(|it| it.rise.last.bytes).sum(),
+            spike: excess.unwrap_or(0),
+            cached: card.cached,
+            cached_elsewhere: card.cached - card.cached_on(refusal.stream),
+            pending: card.pending,
+            outside: if card.is_crowded() { card.outside } else { 0 },
+            ..Evidence::default()
+        };
+        let (causes, stack) = (rank(&evidence), Stack::of(site, tracker));
+        let live = |asked| live_finding(tracker, site, asked);
+        let reason = match causes[0].kind {
+            // These findings depend on holders, so they are made when they are asked for.
+            Verdict::Leak | Verdict::Garbage | Verdict::Healthy => None,
+            Verdict::Spike => spike,
+            Verdict::Fragmentation => {
+                Some(fragments::fragmentation(pool, tracker, refusal, shortfall, &card))
+            }
+            Verdict::StreamCache => Some(fragments::stream_cache(pool, tracker, refusal.stream)),
+            Verdict::Pending => Some(fragments::pending(pool, tracker)),
+            Verdict::Outside => Some(outside(&card, tracker)),
+            Verdict::Capacity => {
+                Some(capacity(live(refusal.block_size), &card, refusal, evidence.leaked))
+            }
+        };
+        let located = |it: Finding| {
+            if it.sites.is_empty() { Finding { stack: stack.clone(), ..it } } else { it }
+        };
+        Self {
+            verdict: causes[0].kind,
+            step: tracker.clock().now().steps + 1,
+            time: None,
+            requested: refusal.block_size,
+            reason: reason.map(located),
+            live_by_site: live(0).sites,
+            shortfall,
+            stack,
+            causes,
+            card,
+            leaks,
+            evidence,
         }
-        let reason = self.garbage(tracker, holders).or_else(|| self.reason.clone());
-        findings.splice(
-            0..0,
-            reason.map(|reason| match reason.verdict() {
-                Verdict::Spike | Verdict::Outside | Verdict::StreamCache | Verdict::Pending => {
-                    reason
-                }
-                _ => Finding {
-                    holder: reason.sites.first().and_then(|top| holders.get(&top.site)).cloned(),
-                    ..reason
-                },
-            }),
-        );
-        findings
     }
 
-    fn garbage(&self, tracker: &Tracker, holders: &Holders) -> Option<Finding> {
-        let is_garbage = |share: &&Share| {
-            holders.get(&share.site).is_some_and(|holder| holder.kind == HolderKind::Cycle)
-        };
-        let sites = self
-            .live_by_site
-            .iter()
-            .filter(is_garbage)
-            .map(|share| (share.site, Amount { bytes: share.bytes, blocks: share.blocks }));
+    /// The finding behind the verdict, then the leaks that it does not blame.
+    pub fn findings(&self, tracker: &Tracker, holders: &Holders) -> Vec<Finding> {
+        self.with_holders(tracker, holders).1
+    }
+
+    /// The error ranked again, and its findings. Holders are found after the error, and can show
+    /// that the memory was garbage.
+    pub fn with_holders(&self, tracker: &Tracker, holders: &Holders) -> (Self, Vec<Finding>) {
+        let mut findings = leaks::leak_findings(&self.leaks, tracker, holders, None);
+        if self.reason.is_none() {
+            findings.sort_by_key(|it| std::cmp::Reverse(it.growth.as_ref().map(|it| it.bytes)));
+        }
+        let garbage = self.garbage(tracker, holders);
+        let leak_is_garbage = findings.first().is_some_and(|it| it.verdict() == Verdict::Garbage);
+        let causes = rank(&Evidence { garbage: garbage.bytes, leak_is_garbage, ..self.evidence });
+        let verdict = causes[0].kind;
+        if let Some(reason) = &self.reason {
+            let reason = if verdict == Verdict::Garbage { garbage } else { reason.clone() };
+            let holder = reason.sites.first().and_then(|top| holders.get(&top.site));
+            let holder = holder.filter(|_| names_holder(verdict)).cloned();
+            findings.insert(0, Finding { holder, ..reason });
+        }
+        (Self { verdict, causes, ..self.clone() }, findings)
+    }
+
+    /// The sites whose blocks only reference cycles held. There may be none.
+    fn garbage(&self, tracker: &Tracker, holders: &Holders) -> Finding {
+        let cycle =
+            |share: &Share| holders.get(&share.site).filter(|it| it.kind == HolderKind::Cycle);
+        let shares = self.live_by_site.iter().filter(|share| cycle(share).is_some());
+        let sites = shares.map(|it| (it.site, Amount { bytes: it.bytes, blocks: it.blocks }));
         let finding = Finding::about(Kind::Problem(Verdict::Garbage), sites.collect(), tracker);
-        let outweighs = self.verdict == Verdict::Capacity || finding.bytes > self.causes[0].bytes;
-        (self.verdict != Verdict::Leak && outweighs && finding.bytes >= self.shortfall).then(|| {
-            Finding {
-                summary: format!(
-                    "{} is unreachable, and only waits for Python's collector.",
-                    size(finding.bytes)
-                ),
-                advice: holders[&finding.sites[0].site].advice.clone(),
-                ..finding
-            }
-        })
+        let bytes = size(finding.bytes);
+        Finding {
+            summary: format!("{bytes} is unreachable, and only waits for Python's collector."),
+            advice: finding.sites.first().and_then(cycle).map_or("", |it| &it.advice).into(),
+            ..finding
+        }
     }
 
     /// The sites whose holders could explain more, most telling first.
     pub fn suspects(&self) -> Vec<SiteId> {
-        let pins = self
-            .reason
-            .iter()
-            .filter(|_| self.verdict == Verdict::Fragmentation)
-            .flat_map(|reason| &reason.sites);
-        let mut sites: Vec<_> = pins.take(2).map(|share| share.site).collect();
+        let pins = self.reason.iter().filter(|it| it.verdict() == Verdict::Fragmentation);
+        let mut sites: Vec<_> = pins.flat_map(|it| &it.sites).take(2).map(|it| it.site).collect();
         let live = self.live_by_site.iter().map(|share| share.site);
         for site in
             live.clone().take(4).chain(self.leaks.iter().map(|leak| leak.site).take(8)).chain(live)
@@ -119,85 +163,23 @@ impl Failure {
     }
 }
 
-/// The pool is only asked who else uses the card.
-pub fn failure(pool: &mut Pool, tracker: &Tracker, refusal: &Refusal, site: SiteId) -> Failure {
-    let mut card = CardLedger::new(pool, refusal.card);
-    let available = card.room().saturating_sub(card.reserved());
-    // Cached memory had only to cover the block; a new segment can be larger than that.
-    let shortfall = refusal.block_size.saturating_sub(available).max(1);
-    let leaks = leaks::leaks_over(MIN_STEPS_TO_FILL, tracker);
-    let leaked = leaks.iter().map(|leak| leak.rise.bytes()).sum();
-    let (excess, spike) = spike::spike(tracker, (site, refusal.block_size)).unzip();
-    let elsewhere = card.cached - card.cached_on(refusal.stream);
-    let cache =
-        if 2 * elsewhere > card.cached { Verdict::StreamCache } else { Verdict::Fragmentation };
-    let outside_matters = card.limit.is_none_or(|limit| limit > card.room())
-        && card.outside > NOTABLE_OUTSIDE.min(card.total / 5);
-
-    if outside_matters {
-        card.other_processes = pool.other_processes();
-    }
-
-    let mut causes: Vec<Cause> = [
-        (Verdict::Leak, leaked),
-        (Verdict::Spike, excess.unwrap_or(0)),
-        (cache, card.cached),
-        (Verdict::Pending, card.pending),
-        (Verdict::Outside, if outside_matters { card.outside } else { 0 }),
-    ]
-    .into_iter()
-    .filter(|&(_, bytes)| bytes > 0)
-    .map(|(kind, bytes)| Cause { kind, bytes, sufficient: bytes >= shortfall })
-    .collect();
-    causes.sort_by_key(|cause| std::cmp::Reverse(cause.bytes));
-    if causes.first().is_none_or(|cause| !cause.sufficient) {
-        causes.insert(0, Cause { kind: Verdict::Capacity, bytes: card.live, sufficient: true });
-    }
-
-    let live = |asked| {
-        Finding::about(Kind::Problem(Verdict::Capacity), live_sites(tracker, site, asked), tracker)
-    };
-    let (verdict, live_by_site, stack) = (causes[0].kind, live(0).sites, Stack::of(site, tracker));
-    let reason = match verdict {
-        Verdict::Leak => None,
-        Verdict::Spike => spike,
-        Verdict::Fragmentation => {
-            Some(fragments::fragmentation(pool, tracker, refusal, shortfall, &card))
-        }
-        Verdict::StreamCache => Some(fragments::stream_cache(pool, tracker, refusal.stream)),
-        Verdict::Pending => Some(fragments::pending(pool, tracker)),
-        Verdict::Outside => Some(outside(&card, tracker)),
-        _ => Some(capacity(live(refusal.block_size), &card, refusal, leaked)),
-    };
-    let located = |reason: Finding| {
-        if reason.sites.is_empty() { Finding { stack: stack.clone(), ..reason } } else { reason }
-    };
-    let reason = reason.map(located);
-    Failure {
-        verdict,
-        step: tracker.clock().now().steps + 1,
-        time: None,
-        requested: refusal.block_size,
-        shortfall,
-        stack,
-        causes,
-        card,
-        live_by_site,
-        leaks,
-        reason,
+/// Whether it helps to know what holds the blocks that this verdict blames.
+fn names_holder(verdict: Verdict) -> bool {
+    use Verdict::*;
+    match verdict {
+        Leak | Garbage | Capacity | Fragmentation => true,
+        Spike | Outside | StreamCache | Pending | Healthy => false,
     }
 }
 
-/// What each site holds, had `asking` been given `asked` bytes.
-fn live_sites(tracker: &Tracker, asking: SiteId, asked: u64) -> Vec<(SiteId, Amount)> {
+/// A finding about what each site holds, had `asking` been given `asked` bytes.
+fn live_finding(tracker: &Tracker, asking: SiteId, asked: u64) -> Finding {
     let held = tracker.ledger().site(asking).map(|site| site.live.all).unwrap_or_default();
     let wanted = Amount { bytes: held.bytes + asked, blocks: held.blocks + u64::from(asked > 0) };
-    let others = tracker
-        .ledger()
-        .sites()
-        .filter(|(id, _)| *id != asking)
-        .map(|(id, site)| (id, site.live.all));
-    others.chain([(asking, wanted)]).filter(|(_, amount)| amount.blocks > 0).collect()
+    let sites = tracker.ledger().sites().map(|(id, site)| (id, site.live.all));
+    let sites = sites.filter(|&(id, _)| id != asking).chain([(asking, wanted)]);
+    let sites = sites.filter(|(_, amount)| amount.blocks > 0).collect();
+    Finding::about(Kind::Problem(Verdict::Capacity), sites, tracker)
 }
 
 fn capacity(live: Finding, card: &CardLedger, refusal: &Refusal, leaked: u64) -> Finding {

@@ -19,6 +19,12 @@ pub enum Verdict {
 }
 
 impl Verdict {
+    /// Every verdict but [`Self::Healthy`].
+    pub const PROBLEMS: &[Self] = {
+        use Verdict::*;
+        &[Leak, Garbage, Spike, Capacity, Fragmentation, StreamCache, Pending, Outside]
+    };
+
     pub fn title(self) -> &'static str {
         match self {
             Self::Healthy => "HEALTHY",

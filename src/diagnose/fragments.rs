@@ -2,13 +2,11 @@
 
 use super::card::CardLedger;
 use super::finding::{Finding, Kind, Verdict};
+use super::thresholds::NEARLY_FULL;
 use crate::pool::{LARGEST_PAGE, Pool, Refusal, SegmentView, State};
 use crate::track::{Amount, SiteId, Tracker};
 use crate::units::{MIB, count, size};
 use rustc_hash::FxHashMap;
-
-/// In percent of the card.
-const NEARLY_FULL: u64 = 85;
 
 fn gaps(segment: &SegmentView) -> impl Iterator<Item = u64> {
     segment.blocks.iter().filter(|block| block.state == State::Free).map(|block| block.size)

@@ -1,14 +1,12 @@
 //! Which sites leak, and the findings that they make together.
 
 use super::finding::{Age, Finding, Growth, HolderKind, Holders, Kind, Purpose, Verdict};
-use super::rise::{self, MIN_STEPS, Rise};
+use super::rise::{self, Rise};
+use super::thresholds::{MIN_RISES_OF_TRAINING_STATE, MIN_STEPS};
 use crate::track::{Amount, Ledger, Site, SiteId, Tracker};
 use crate::units::{count, grouped, rate};
 
 const MAX_FINDINGS: usize = 50;
-/// Gradients and optimizer state grow whenever layers are unfrozen, so they need this many rises
-/// of their own, or one in every other step, unless whole models pile up.
-const MIN_RISES_OF_TRAINING_STATE: u64 = 32;
 const GENERAL_ADVICE: &str = "Something keeps these tensors. Keep numbers (.item()) or CPU copies (.detach().cpu()) instead, or bound the container.";
 
 /// One leaking site at one moment.

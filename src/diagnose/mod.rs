@@ -1,7 +1,9 @@
-//! Pure functions from the pool and the tracker to findings.
+//! From evidence to findings. Everything here only reads the pool and the tracker, and never calls
+//! the driver. [`rank`] is the one place that decides why a request failed.
 #![forbid(unsafe_code)]
 
 mod card;
+mod causes;
 mod failure;
 mod finding;
 mod fragments;
@@ -11,14 +13,19 @@ mod rise;
 mod spike;
 mod stack;
 mod survivors;
+mod thresholds;
 
+#[cfg(not(test))]
+#[doc(hidden)]
+pub use crate::compat::diagnose::*;
 pub use card::CardLedger;
-pub use failure::{Cause, Failure, failure};
+pub use causes::{Cause, Evidence, rank};
+pub use failure::Failure;
 pub use finding::*;
 pub use fragments::stranded;
 pub use leaks::{Leak, groups, leak_findings, leaks};
 pub use map::{MappedSegment, SegmentMap, Stretch};
-pub use rise::MIN_STEPS;
 pub use spike::spike_finding;
 pub use stack::{Line, Stack};
 pub use survivors::survivors;
+pub use thresholds::MIN_STEPS;

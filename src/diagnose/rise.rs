@@ -1,21 +1,7 @@
 //! Whether a site's trend is a leak: a rise that is permanent, steady and still going on.
 
+use super::thresholds::*;
 use crate::track::{BREAK, HighWaterMarks, Level, Record, Time, Trend};
-
-/// Growth is not judged on fewer steps than this, unless it has already filled the card.
-pub const MIN_STEPS: u64 = 8;
-/// Rises needed where blocks pile up, and where one block is replaced by larger ones.
-const MIN_RISES: u64 = 2;
-const MIN_RISES_OF_ONE_BLOCK: u64 = 6;
-/// With fewer rises than this, they must also come at regular intervals.
-const MANY_RISES: u64 = 8;
-/// A rise must be this many times what the site has ever given back. Outputs that are cleared each
-/// epoch, and batches of random size, never get there.
-const PERMANENCE: u64 = 2;
-/// Growth is levelling off if the later half of its rises took this many times as long.
-const SLOWDOWN: u64 = 3;
-/// A job may end with up to this many steps of something else.
-const MAX_GRACE_STEPS: u64 = 20;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Rise {

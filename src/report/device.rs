@@ -114,10 +114,9 @@ impl DeviceReport {
 
         self.near_misses = watch.near_misses().to_vec();
         self.error_count = errors.count();
-        let entry = |failure: &Failure| {
-            let mut failure = failure.clone();
-            failure.verdict = failure.findings(tracker, holders)[0].verdict();
-            ErrorEntry { recovered: true, failure }
+        let entry = |failure: &Failure| ErrorEntry {
+            recovered: true,
+            failure: failure.with_holders(tracker, holders).0,
         };
         self.errors = errors.kept().iter().map(entry).collect();
         if let Some(last) = self.errors.last_mut() {

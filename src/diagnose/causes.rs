@@ -1,0 +1,82 @@
+//! Ranking the causes of an out-of-memory error.
+//!
+//! Each possible cause accounts for some bytes. One that accounts for the whole shortfall could have
+//! caused the error alone, and the largest of those is blamed. If there is none, the job does not
+//! fit.
+
+use super::finding::Verdict;
+use serde::{Deserialize, Serialize};
+
+/// One thing that took room on the card when a request failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cause {
+    /// The verdict that the error has if this cause is blamed.
+    pub kind: Verdict,
+    /// How much room it took.
+    pub bytes: u64,
+    /// Whether the request would have fitted without this cause alone.
+    pub sufficient: bool,
+}
+
+/// What is known about a failed request. Every figure is in bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Evidence {
+    /// How much more room the request needed.
+    pub shortfall: u64,
+    /// What was allocated.
+    pub live: u64,
+    /// What the leaking sites were seen to gain.
+    pub leaked: u64,
+    /// All that the leaking sites hold, if the history starts in mid-run and so misses part of
+    /// their growth. Otherwise 0.
+    pub held_by_leaks: u64,
+    /// Whether only reference cycles hold the largest leak.
+    pub leak_is_garbage: bool,
+    /// What only reference cycles hold.
+    pub garbage: u64,
+    /// How far this step's outlying blocks exceed their usual sizes.
+    pub spike: u64,
+    /// The free blocks of the shared cache.
+    pub cached: u64,
+    /// The part of `cached` that only other streams may use.
+    pub cached_elsewhere: u64,
+    /// Freed blocks that wait for other streams.
+    pub pending: u64,
+    /// What lies outside the allocator, if that is more than a CUDA context explains. Otherwise 0.
+    pub outside: u64,
+}
+
+/// The cause to blame, and then whatever else took room, largest first. It is never empty.
+pub fn rank(evidence: &Evidence) -> Vec<Cause> {
+    let cause = |kind, bytes| Cause { kind, bytes, sufficient: bytes >= evidence.shortfall.max(1) };
+    let is_elsewhere = evidence.cached_elsewhere > evidence.cached / 2;
+    let cache = if is_elsewhere { Verdict::StreamCache } else { Verdict::Fragmentation };
+    let mut causes = vec![
+        cause(Verdict::Leak, evidence.leaked),
+        cause(Verdict::Spike, evidence.spike),
+        cause(cache, evidence.cached),
+        cause(Verdict::Pending, evidence.pending),
+        cause(Verdict::Outside, evidence.outside),
+    ];
+    causes.retain(|cause| cause.bytes > 0);
+    causes.sort_by_key(|cause| std::cmp::Reverse(cause.bytes));
+    // These two overlap with the causes above, so they are listed only where they are blamed.
+    blame_if_largest(&mut causes, cause(Verdict::Leak, evidence.held_by_leaks));
+    match causes.first_mut().filter(|top| top.sufficient && top.kind == Verdict::Leak) {
+        Some(leak) if evidence.leak_is_garbage => leak.kind = Verdict::Garbage,
+        Some(_) => {}
+        None => blame_if_largest(&mut causes, cause(Verdict::Garbage, evidence.garbage)),
+    }
+    if causes.first().is_none_or(|top| !top.sufficient) {
+        causes.insert(0, Cause { kind: Verdict::Capacity, bytes: evidence.live, sufficient: true });
+    }
+    causes
+}
+
+fn blame_if_largest(causes: &mut Vec<Cause>, cause: Cause) {
+    if cause.sufficient && causes.iter().all(|other| cause.bytes > other.bytes) {
+        causes.retain(|other| other.kind != cause.kind);
+        causes.insert(0, cause);
+    }
+}
