@@ -8,7 +8,6 @@ use crate::pool::{Policy, Pool, Refusal, Tag, TieBreak};
 use crate::report::{DeviceReport, Origin, Process, Report, Sources};
 use crate::trace::Room;
 use crate::track::{Caller, Signal, SiteId};
-use serde_json::Value;
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -136,30 +135,9 @@ pub fn report_of(
     Report { origin, ..Report::new(Process { program, ..Process::default() }, notes, devices) }
 }
 
-/// Adds source lines. Someone else's file can name any path, so only Python files are opened.
+/// Adds source lines from this machine to the report of a trace or a snapshot.
 pub fn add_excerpts(report: &mut Report) {
-    fn hide_other_files(value: &mut Value) {
-        let is_python = |file: &Path| file.extension().is_some_and(|it| it == "py");
-        let may_open = |file: &str| {
-            is_python(file.as_ref()) && std::fs::canonicalize(file).is_ok_and(|it| is_python(&it))
-        };
-        if let Some(Value::String(file)) = value.get_mut("file")
-            && !may_open(file)
-        {
-            file.clear();
-        }
-        match value {
-            Value::Array(items) => items.iter_mut().for_each(hide_other_files),
-            Value::Object(fields) => fields.values_mut().for_each(hide_other_files),
-            _ => {}
-        }
-    }
-    let mut fields = serde_json::to_value(&*report).unwrap_or_default();
-    hide_other_files(&mut fields);
-    report.excerpts = serde_json::from_value(fields).map_or(Vec::new(), |mut copy: Report| {
-        Sources::default().add_excerpts(&mut copy);
-        copy.excerpts
-    });
+    Sources::only_python().add_excerpts(report);
     if !report.excerpts.is_empty() {
         report.notes.push(
             "Source lines are from this machine's files, which may have changed since the job ran."

@@ -4,6 +4,7 @@ use super::Report;
 use crate::diagnose::{Line, Stack};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
+use std::path::Path;
 
 const CONTEXT: u32 = 2;
 const MAX_EXCERPTS: usize = 48;
@@ -42,9 +43,17 @@ impl Excerpt {
 
 /// Remembers what it has read, since people edit their scripts while a job runs.
 #[derive(Default)]
-pub struct Sources(FxHashMap<(String, u32), Option<Excerpt>>);
+pub struct Sources {
+    known: FxHashMap<(String, u32), Option<Excerpt>>,
+    only_python: bool,
+}
 
 impl Sources {
+    /// For stacks from someone else's file, which can name any path: only Python files are opened.
+    pub fn only_python() -> Self {
+        Self { only_python: true, ..Self::default() }
+    }
+
     /// Gives the report the excerpts of its most important stacks, from this machine's files.
     pub fn add_excerpts(&mut self, report: &mut Report) {
         let findings = report.findings.iter().map(|entry| &entry.finding);
@@ -66,13 +75,20 @@ impl Sources {
     }
 
     fn of(&mut self, stack: &Stack) -> Option<Excerpt> {
-        let line = stack.own_line()?;
+        let line =
+            stack.own_line().filter(|it| !self.only_python || is_python(it.file.as_ref()))?;
         let key = (line.file.clone(), line.line);
-        if self.0.len() >= MAX_REMEMBERED && !self.0.contains_key(&key) {
+        if self.known.len() >= MAX_REMEMBERED && !self.known.contains_key(&key) {
             return Excerpt::read(line);
         }
-        self.0.entry(key).or_insert_with(|| Excerpt::read(line)).clone()
+        self.known.entry(key).or_insert_with(|| Excerpt::read(line)).clone()
     }
+}
+
+/// Both the name and whatever a symbolic link leads to must end in `.py`.
+fn is_python(file: &Path) -> bool {
+    let ends_well = |path: &Path| path.extension().is_some_and(|it| it == "py");
+    ends_well(file) && file.canonicalize().is_ok_and(|target| ends_well(&target))
 }
 
 impl Report {
