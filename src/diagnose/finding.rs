@@ -57,6 +57,7 @@ pub enum Purpose {
     OptimizerState,
     Gradients,
     Workspace,
+    #[serde(other)]
     Other,
 }
 
@@ -89,6 +90,7 @@ pub enum HolderKind {
     Traceback,
     Cycle,
     Autograd,
+    #[serde(other)]
     Unknown,
 }
 

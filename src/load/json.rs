@@ -2,7 +2,8 @@
 
 use super::input::Input;
 use super::{Loaded, ReadError};
-use crate::report::{FORMAT, Report};
+use crate::diagnose::Kind;
+use crate::report::{FORMAT, Origin, Report};
 use crate::units::{MIB, size};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
@@ -87,13 +88,41 @@ fn explain(text: &str, complaint: String) -> ReadError {
         _ if writer.is_none() && (head.verdict.is_none() || head.findings.is_none()) => {
             "it is JSON, but not a vramscope report".into()
         }
-        _ => match writer.filter(|&writer| writer != env!("CARGO_PKG_VERSION")) {
-            Some(writer) => format!(
-                "the report is damaged, or needs vramscope {}, which wrote it: {}",
-                short(writer),
-                short(&complaint)
-            ),
-            None => format!("the report is damaged: {}", short(&complaint)),
+        _ => match (serde_json::from_str(text_alone).ok().and_then(|it| unknown_word(&it)), writer)
+        {
+            (Some(word), _) => {
+                format!("it has the {}, from a newer vramscope; update this one", short(&word))
+            }
+            (None, Some(writer)) if version(writer) > version(env!("CARGO_PKG_VERSION")) => {
+                format!(
+                    "it needs the newer vramscope {}, which wrote it; update this one ({})",
+                    short(writer),
+                    short(&complaint)
+                )
+            }
+            (None, _) => format!("the report is damaged: {}", short(&complaint)),
         },
     })
+}
+
+/// The first verdict or origin that this release does not know, such as ``verdict `stall` ``.
+fn unknown_word(json: &Value) -> Option<String> {
+    let in_field = |(key, value): (&String, &Value)| match (key.as_str(), value.as_str()) {
+        ("verdict" | "kind", Some(word)) if Kind::deserialize(value).is_err() => {
+            Some(format!("verdict `{word}`"))
+        }
+        ("origin", Some(word)) if Origin::deserialize(value).is_err() => {
+            Some(format!("origin `{word}`"))
+        }
+        ("findings" | "devices" | "errors" | "causes" | "near_misses", _) => {
+            value.as_array()?.iter().find_map(unknown_word)
+        }
+        _ => None,
+    };
+    json.as_object()?.iter().find_map(in_field)
+}
+
+/// The numbers of a version such as `1.2.3-rc1`, which compare as releases do.
+fn version(text: &str) -> Vec<u64> {
+    text.split(['.', '-', '+']).map_while(|number| number.parse().ok()).collect()
 }
