@@ -50,13 +50,14 @@ pub enum Kind {
 }
 
 /// What a site's blocks are for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Default, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Purpose {
     Parameters,
     OptimizerState,
     Gradients,
     Workspace,
+    #[default]
     #[serde(other)]
     Other,
 }

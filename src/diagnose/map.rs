@@ -1,6 +1,7 @@
 //! A picture of the segments, of bounded size however many blocks there are.
 
 use crate::pool::{BlockView, Pool, SegmentView, State};
+use crate::units::total;
 use serde::{Deserialize, Serialize};
 use std::cmp::Reverse;
 
@@ -71,8 +72,8 @@ impl MappedSegment {
 
     /// The free bytes that its blocks keep from being released.
     pub fn pinned(&self) -> u64 {
-        let free = self.stretches.iter().map(|stretch| stretch.free).sum();
-        if self.paged || free == self.bytes { 0 } else { free }
+        let is_held = !self.paged && self.stretches.iter().any(|it| it.bytes > it.free);
+        if is_held { total(self.stretches.iter().map(|stretch| stretch.free)) } else { 0 }
     }
 }
 

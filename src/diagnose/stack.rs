@@ -1,6 +1,6 @@
 //! A site's stack, as reports show it.
 
-use crate::track::{Function, SiteId, Tracker};
+use crate::track::{Function, SiteId, Stacks, Tracker};
 use crate::units::count;
 use serde::{Deserialize, Serialize};
 
@@ -28,22 +28,20 @@ fn gap(what: String) -> Line {
 
 impl Stack {
     pub fn of(site: SiteId, tracker: &Tracker) -> Self {
-        let mut lines: Vec<_> = tracker.stacks().lines(site).collect();
+        Self::within(site, tracker.stacks())
+    }
+
+    pub(crate) fn within(site: SiteId, stacks: &Stacks) -> Self {
+        let mut lines: Vec<_> = stacks.lines(site).collect();
         if let Some(outermost) = lines.iter().rposition(|(function, _)| !function.library) {
             lines.truncate(outermost + 1);
         }
-        let shown = |&(function, line): &(&Function, u32)| Line {
-            file: function.file.clone(),
-            line,
-            function: function.name.clone(),
-            library: function.library,
-        };
-        let remainder = tracker.stacks().is_remainder(site).then(|| gap("further stacks".into()));
+        let remainder = stacks.is_remainder(site).then(|| gap("further stacks".into()));
         let hidden = lines.len().saturating_sub(INNERMOST + OUTERMOST);
         let (inner, rest) = lines.split_at(INNERMOST.min(lines.len()));
         let middle = (hidden > 0).then(|| gap(count(hidden as u64, "frame") + " left out"));
-        let inner = remainder.into_iter().chain(inner.iter().map(shown));
-        Self(inner.chain(middle).chain(rest[hidden..].iter().map(shown)).collect())
+        let inner = remainder.into_iter().chain(inner.iter().copied().map(Line::of));
+        Self(inner.chain(middle).chain(rest[hidden..].iter().copied().map(Line::of)).collect())
     }
 
     /// ` at train.py:12 in main`, or nothing.
@@ -54,6 +52,12 @@ impl Stack {
     /// The user's innermost line, or failing that the library's.
     pub fn own_line(&self) -> Option<&Line> {
         self.0.iter().find(|line| !line.library).or(self.0.first())
+    }
+}
+
+impl Line {
+    pub(crate) fn of((Function { file, name, library, .. }, line): (&Function, u32)) -> Self {
+        Self { file: file.clone(), line, function: name.clone(), library: *library }
     }
 }
 

@@ -3,7 +3,7 @@
 use super::verdict::{Claims, Leaked};
 use super::{Group, Scopes};
 use crate::device::Device;
-use crate::diagnose::{Finding, Holder, HolderKind, Kind, Line, Purpose, Share, Stack, Verdict};
+use crate::diagnose::{Finding, Holder, HolderKind, Kind, Purpose, Share, Stack, Verdict};
 use crate::report::{DeviceFinding, Process, Report, Sources};
 use crate::track::SiteId;
 use crate::units::{count, rate, size};
@@ -69,27 +69,18 @@ impl Device {
         if let Some(site) = leaked.job_site {
             return Some(Share::new(site, leaked.held, &self.history()?.tracker));
         }
-        let frames = self.pool.listener::<Scopes>()?.stacks.lines(SiteId(own));
-        let lines = frames.map(|(function, line)| {
-            let (file, library) = (function.file.clone(), function.library);
-            Line { file, line, function: function.name.clone(), library }
-        });
-        let mut lines: Vec<_> = lines.collect();
-        let outermost = lines.iter().rposition(|line| !line.library);
-        lines.truncate(outermost.map_or(usize::MAX, |at| at + 1));
+        let stack = Stack::within(SiteId(own), &self.pool.listener::<Scopes>()?.stacks);
         let (bytes, blocks) = (leaked.held.bytes, leaked.held.blocks);
-        Some(Share { bytes, blocks, stack: Stack(lines), site: SiteId::UNKNOWN })
+        Some(Share { bytes, blocks, stack, site: SiteId::UNKNOWN })
     }
 }
 
 /// A report of nothing but these findings, if there are any.
 pub fn report(process: Process, mut findings: Vec<DeviceFinding>) -> Option<Report> {
     findings.sort_by_key(|entry| std::cmp::Reverse(entry.finding.bytes));
-    let top = findings.first()?;
-    let mut report = Report::new(process, Vec::new(), Vec::new());
-    report.summary =
-        format!("{} on {}. {}", Verdict::Leak.title(), top.device, top.finding.summary);
-    (report.verdict, report.findings) = (Verdict::Leak, findings);
+    findings.first()?;
+    let mut report =
+        Report { findings, ..Report::new(process, Vec::new(), Vec::new()) }.summarised();
     Sources::default().add_excerpts(&mut report);
     Some(report)
 }

@@ -5,6 +5,7 @@ mod device;
 mod dir;
 mod excerpts;
 mod file;
+mod headline;
 mod sites;
 
 #[cfg(not(test))]
@@ -14,10 +15,10 @@ pub use device::{DeviceReport, ErrorEntry, TimelineRow};
 pub use dir::ReportDir;
 pub use excerpts::{Excerpt, Sources};
 pub use file::{FILE_NAME, claim_folder, write};
+pub use headline::Headline;
 pub use sites::{Holdings, SiteEntry, SiteTable};
 
-use crate::diagnose::{Finding, Kind, MIN_STEPS, Verdict};
-use crate::units::{count, grouped, size, two_figures};
+use crate::diagnose::{Finding, Kind, Verdict};
 use serde::{Deserialize, Serialize};
 
 /// Fields may be added within a format. None is removed or changes its meaning.
@@ -90,80 +91,43 @@ impl Report {
         findings.sort_by(|(a, first), (b, second)| {
             a.cmp(b).then(weight(&second.finding).total_cmp(&weight(&first.finding)))
         });
-        let findings: Vec<_> = findings.into_iter().map(|(_, finding)| finding).collect();
-        let top = findings.first().filter(|top| top.finding.kind != Kind::Survivor);
-        Self {
+        let report = Self {
             format: FORMAT,
             vramscope: env!("CARGO_PKG_VERSION").into(),
             origin: Origin::Job,
             running: false,
             written: None,
             excerpts: Vec::new(),
-            verdict: top.map_or(Verdict::Healthy, |top| top.finding.verdict()),
-            summary: top
-                .map_or_else(|| healthy_summary(&devices), |top| problem_summary(top, &devices)),
+            verdict: Verdict::Healthy,
+            summary: String::new(),
+            findings: findings.into_iter().map(|(_, finding)| finding).collect(),
             notes,
             process,
-            findings,
             devices,
-        }
+        };
+        report.summarised()
     }
 
-    /// As if the process had used no other device.
+    /// The report as if the process had used no other device. `None` if it has none of that name.
     pub fn of_device(&self, name: &str) -> Option<Self> {
-        let mut report = self.clone();
+        let mut report = self.device(name).map(|_| self.clone())?;
         report.devices.retain(|device| device.name == name);
         report.findings.retain(|finding| finding.device == name);
-        let top = report.findings.first().filter(|top| top.finding.kind != Kind::Survivor);
-        report.verdict = top.map_or(Verdict::Healthy, |top| top.finding.verdict());
-        report.summary = match top {
-            Some(top) => problem_summary(top, &report.devices),
-            None => healthy_summary(&report.devices),
-        };
-        (!report.devices.is_empty()).then_some(report)
+        Some(report.summarised())
     }
 
     /// The device that the summary is about.
     pub fn main_device(&self) -> Option<&DeviceReport> {
         let top = self.findings.first().filter(|_| self.verdict != Verdict::Healthy);
-        top.map_or_else(|| busiest(&self.devices), |top| device_of(top, &self.devices))
+        top.map_or_else(|| self.busiest_device(), |top| self.device(&top.device))
     }
-}
 
-fn busiest(devices: &[DeviceReport]) -> Option<&DeviceReport> {
-    devices.iter().rev().max_by_key(|device| (device.steps, device.peak_allocated))
-}
+    /// The device with a name such as `cuda:0`.
+    pub fn device(&self, name: &str) -> Option<&DeviceReport> {
+        self.devices.iter().find(|device| device.name == name)
+    }
 
-fn device_of<'a>(finding: &DeviceFinding, devices: &'a [DeviceReport]) -> Option<&'a DeviceReport> {
-    devices.iter().find(|device| device.name == finding.device)
-}
-
-fn problem_summary(top: &DeviceFinding, devices: &[DeviceReport]) -> String {
-    let error = device_of(top, devices).and_then(DeviceReport::fatal_error);
-    let steps_left = top.finding.growth.as_ref().and_then(|growth| growth.steps_until_full);
-    let outlook = match (error, steps_left) {
-        (Some(error), _) => {
-            format!(" Out of memory in step {}.", grouped(error.step))
-        }
-        (None, Some(steps)) => {
-            format!(" Out of memory in about {}.", count(two_figures(steps), "step"))
-        }
-        (None, None) => String::new(),
-    };
-    format!("{} on {}. {}{outlook}", top.finding.verdict().title(), top.device, top.finding.summary)
-}
-
-fn healthy_summary(devices: &[DeviceReport]) -> String {
-    let Some(device) = busiest(devices) else { return "Nothing was allocated.".into() };
-    let judgement = match device.steps {
-        _ if devices.iter().any(|device| !device.tracked) => {
-            "Tracking failed, so a leak would not show".into()
-        }
-        0 => "No steps were found, so the run is too short to judge leaks".into(),
-        steps if steps <= MIN_STEPS + 1 => {
-            format!("{} is too short to judge leaks", count(steps, "step"))
-        }
-        steps => format!("No leak in {}", count(steps, "step")),
-    };
-    format!("HEALTHY on {}. {judgement}; peak {}.", device.name, size(device.peak_allocated))
+    fn busiest_device(&self) -> Option<&DeviceReport> {
+        self.devices.iter().rev().max_by_key(|device| (device.steps, device.peak_allocated))
+    }
 }

@@ -39,13 +39,7 @@ pub fn export_trace(
     let stack = |site| {
         let lines =
             device.history().into_iter().flat_map(|it| it.tracker.stacks().lines(SiteId(site)));
-        let line = |(it, line): (&crate::track::Function, u32)| Line {
-            file: it.file.clone(),
-            line,
-            function: it.name.clone(),
-            library: it.library,
-        };
-        lines.map(line).collect()
+        lines.map(Line::of).collect()
     };
     let index = match device.name {
         DeviceName::Cuda(index) if index < MAX_DEVICES => index,

@@ -53,7 +53,7 @@ pub fn suspect_findings() -> bool {
 #[pyfunction]
 pub fn render_text(json: &str) -> PyResult<String> {
     let text = vramscope::render::text::render(&from_json(json)?, "");
-    Ok(text.trim_end().trim_end_matches("\n  report").into())
+    Ok(text.trim_end().into())
 }
 
 #[pyfunction]

@@ -3,9 +3,8 @@
 use super::detail::first;
 use super::markup::{Html, html};
 use super::parts::{Page, badge, missing};
-use super::sites::Sites;
 use super::{MAX_SIZE, errors, flame, growth, segments, timeline};
-use crate::diagnose::{Finding, Kind};
+use crate::render::facts::{self, sites::Sites};
 use crate::report::DeviceReport;
 use crate::units::{grouped, size};
 
@@ -25,20 +24,17 @@ pub fn devices(page: Page) -> Html {
 
     let (mut choices, mut views, mut written) = (Vec::new(), Vec::new(), 0);
     for &(at, device) in &shown {
-        let problems: Vec<_> = (report.findings.iter())
-            .filter(|entry| entry.device == device.name && entry.finding.kind != Kind::Survivor)
-            .map(|entry| &entry.finding)
-            .collect();
+        let sites = Sites::of(report, device);
         choices.push(html!(
             "<label><input type=radio name=device value={} {}><b>{}</b> peak {} {}</label>",
             at,
             is_main(device).then_some("checked"),
             device.name,
             size(device.peak_allocated),
-            problems.first().map(|finding| badge(finding.verdict())),
+            sites.problems.first().map(|finding| badge(finding.verdict())),
         ));
         let page = if is_main(device) { page.favoured() } else { page };
-        let view = view(page, at, device, &problems);
+        let view = view(page, at, &sites);
         written += view.len();
         views.push(view);
         // Such a page is made again anyway.
@@ -55,8 +51,8 @@ pub fn devices(page: Page) -> Html {
     )
 }
 
-fn view(page: Page, at: usize, device: &DeviceReport, problems: &[&Finding]) -> Html {
-    let sites = Sites::new(&device.table, problems);
+fn view(page: Page, at: usize, sites: &Sites) -> Html {
+    let device = sites.device;
     let of_sites = |section: &dyn Fn() -> Html| match &device.table.map {
         _ if !device.tracked => {
             missing("Tracking failed on this device, so its sites are unknown.")
@@ -65,11 +61,11 @@ fn view(page: Page, at: usize, device: &DeviceReport, problems: &[&Finding]) -> 
         _ => section(),
     };
     let sections = [
-        ("timeline", "Timeline", timeline::section(page, device, problems)),
+        ("timeline", "Timeline", timeline::section(page, device, &sites.problems)),
         ("errors", "Errors and near misses", errors::errors(page, device)),
-        ("growth", "Growth by site", of_sites(&|| growth::section(page, device, &sites))),
-        ("flame", "Flame graph", of_sites(&|| flame::section(page, device, &sites))),
-        ("segments", "Segments", segments::section(page, device, &sites)),
+        ("growth", "Growth by site", of_sites(&|| growth::section(page, device, sites))),
+        ("flame", "Flame graph", of_sites(&|| flame::section(page, device, sites))),
+        ("segments", "Segments", segments::section(page, device, sites)),
     ];
     let sections = sections.iter().filter(|(.., content)| !content.is_empty());
     let links = sections.clone().map(|(id, name, _)| html!("<a href=#{}-{}>{}</a>", id, at, name));
@@ -88,9 +84,7 @@ fn view(page: Page, at: usize, device: &DeviceReport, problems: &[&Finding]) -> 
 }
 
 fn figures(device: &DeviceReport) -> Html {
-    let mut phases: Vec<_> = (device.phases.iter().take(MAX_PHASES))
-        .map(|phase| format!("{} {}", grouped(phase.steps), phase.name))
-        .collect();
+    let mut phases = Vec::from_iter(facts::phases(device).take(MAX_PHASES));
     phases.extend((device.phases.len() > MAX_PHASES).then(|| "…".into()));
     let steps =
         if phases.len() > 1 { format!("steps: {}", phases.join(", ")) } else { "steps".into() };

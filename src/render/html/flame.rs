@@ -1,10 +1,14 @@
 //! Flame graphs: the sites' stacks merged into trees, outermost call at the top.
 
 use super::markup::{Html, exact, html, plain};
-use super::parts::{NO_STACK, Page, in_step, total};
-use super::sites::{Site, Sites};
+use super::parts::{Page, in_step};
+use crate::render::facts::{
+    NO_STACK,
+    sites::{Site, Sites},
+};
 use crate::report::{DeviceReport, Holdings};
 use crate::track::Amount;
+use crate::units::total;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 use std::cmp::Reverse;

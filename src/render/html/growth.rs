@@ -2,12 +2,12 @@
 
 use super::detail::first;
 use super::markup::{Html, html};
-use super::parts::{Page, badge, meter, missing, total};
-use super::sites::{Site, Sites};
+use super::parts::{Page, badge, meter, missing};
 use crate::diagnose::{Purpose, Verdict};
+use crate::render::facts::places::{Grain, Place, Places};
+use crate::render::facts::sites::{Site, Sites};
 use crate::report::DeviceReport;
-use crate::units::{count, size};
-use rustc_hash::FxHashMap;
+use crate::units::{count, size, total};
 use std::cmp::Reverse;
 
 const ROWS_AT_FIRST: usize = 8;
@@ -17,29 +17,25 @@ const HEIGHT: u64 = 24;
 
 /// Sites that share the user's line, their purpose and their blame.
 struct Row<'a> {
+    place: Place<'a>,
+    /// Those that grew most first. There is at least one.
     sites: Vec<&'a Site<'a>>,
     gain: u64,
-    at_end: u64,
-    at_peak: u64,
 }
 
 impl<'a> Row<'a> {
-    fn new(mut sites: Vec<&'a Site<'a>>) -> Self {
+    fn new(place: Place<'a>, all: &'a Sites<'a>) -> Self {
+        let mut sites = Vec::from_iter(place.sites.iter().map(|&at| &all.all[at]));
         sites.sort_by_key(|site| Reverse((gain(site), site.entry.held.at_end.bytes)));
-        Self {
-            gain: total(sites.iter().map(|site| gain(site))),
-            at_end: total(sites.iter().map(|site| site.entry.held.at_end.bytes)),
-            at_peak: total(sites.iter().map(|site| site.entry.held.at_peak.bytes)),
-            sites,
-        }
+        Self { gain: total(sites.iter().map(|site| gain(site))), place, sites }
     }
 
     fn most(&self) -> u64 {
-        self.at_end.max(self.at_peak)
+        self.place.at_end.max(self.place.at_peak)
     }
 
     fn leaks(&self) -> bool {
-        matches!(self.sites[0].blame, Some(Verdict::Leak | Verdict::Garbage))
+        self.sites[0].blame.is_some_and(|it| it == Verdict::Leak || it == Verdict::Garbage)
     }
 
     /// What its sites held at the end of `step`, going by their latest points. `None` before any.
@@ -79,14 +75,10 @@ fn gain(site: &Site) -> u64 {
     }
 }
 
-fn rows<'a>(sites: &'a Sites<'a>) -> Vec<Row<'a>> {
-    let mut groups = FxHashMap::<_, Vec<_>>::default();
-    for site in &sites.all {
-        let key = (site.own, site.entry.purpose as u8, site.blame.map(Verdict::title));
-        groups.entry(key).or_default().push(site);
-    }
-    let mut rows: Vec<_> = groups.into_values().map(Row::new).collect();
-    rows.retain(|row| row.gain > 0 || row.at_end > 0 || row.at_peak > 0);
+fn rows<'a>(places: Vec<Place<'a>>, sites: &'a Sites<'a>) -> Vec<Row<'a>> {
+    let places = places.into_iter().filter(|place| !place.sites.is_empty());
+    let mut rows = Vec::from_iter(places.map(|place| Row::new(place, sites)));
+    rows.retain(|row| row.gain > 0 || row.most() > 0);
     // Growth of under a hundredth of the largest row is not news, unless it is a leak.
     let notable = rows.iter().map(Row::most).max().unwrap_or(0) / 100;
     let news = |row: &Row| if row.leaks() || row.gain >= notable { row.gain } else { 0 };
@@ -95,7 +87,8 @@ fn rows<'a>(sites: &'a Sites<'a>) -> Vec<Row<'a>> {
 }
 
 pub fn section(page: Page, device: &DeviceReport, sites: &Sites) -> Html {
-    let rows = rows(sites);
+    let Places { listed, others: (at_peak, at_end), .. } = Places::of(sites, Grain::Blame);
+    let rows = rows(listed, sites);
     if rows.is_empty() {
         return missing("No site held any memory.");
     }
@@ -131,20 +124,19 @@ pub fn section(page: Page, device: &DeviceReport, sites: &Sites) -> Html {
             (at >= ROWS_AT_FIRST).then_some("extra"),
             lead.blame.map(badge),
             purpose,
-            page.quoted_place(lead.own.map(|at| sites.line(at))),
+            page.quoted_place(row.place.line),
             several,
             page.frames(sites.stack(lead)),
             history,
-            amount(row.at_end),
-            amount(row.at_peak),
+            amount(row.place.at_end),
+            amount(row.place.at_peak),
         )
     };
-    let rest = device.table.other_sites;
-    let rest = (rest.at_end.bytes > 0 || rest.at_peak.bytes > 0).then(|| {
+    let rest = (at_end > 0 || at_peak > 0).then(|| {
         html!(
             "<p class=note>Sites too small to list hold {} at the end and {} at the peak.</p>",
-            size(rest.at_end.bytes),
-            size(rest.at_peak.bytes)
+            size(at_end),
+            size(at_peak)
         )
     });
     html!(

@@ -12,7 +12,6 @@ mod growth;
 mod markup;
 mod parts;
 mod segments;
-mod sites;
 mod timeline;
 mod verdict;
 

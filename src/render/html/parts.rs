@@ -3,10 +3,9 @@
 use super::detail::{Detail, first};
 use super::markup::{Html, html};
 use crate::diagnose::{CardLedger, Line, Share, Stack, Verdict};
+use crate::render::facts::{self, NO_STACK};
 use crate::report::{Excerpt, Report};
-use crate::units::{count, grouped, size};
-
-pub const NO_STACK: &str = "code with no Python stack";
+use crate::units::{count, grouped, size, total};
 
 #[derive(Clone, Copy)]
 pub struct Page<'a> {
@@ -87,7 +86,7 @@ impl<'a> Page<'a> {
             html!(
                 "<tr><td>{}{}<td class=number>{}{}<td class='number minor'>{}",
                 place(share.stack.own_line()),
-                through(share.stack.0.iter())
+                facts::through(&share.stack)
                     .map(|line| html!(" <span class=faint>through {}</span>", line.to_string())),
                 size(share.bytes),
                 meter(share.bytes, largest),
@@ -144,16 +143,15 @@ pub fn place(line: Option<&Line>) -> Html {
     )
 }
 
-/// The library's innermost public function, below the user's own line.
-pub fn through<'a>(stack: impl Iterator<Item = &'a Line> + Clone) -> Option<&'a Line> {
-    stack.clone().find(|line| !line.library)?;
-    stack.take_while(|line| line.library).find(|line| !line.function.starts_with('_'))
-}
-
 /// `Stream cache`.
 pub fn name(verdict: Verdict) -> String {
-    let (initial, rest) = verdict.title().split_at(1);
-    format!("{initial}{}", rest.to_lowercase())
+    capitalised(verdict.title())
+}
+
+/// `Allocated at`, from ASCII words in any case.
+pub fn capitalised(words: &str) -> String {
+    let (initial, rest) = words.split_at(1);
+    format!("{}{}", initial.to_uppercase(), rest.to_lowercase())
 }
 
 pub fn badge(verdict: Verdict) -> Html {
@@ -162,17 +160,13 @@ pub fn badge(verdict: Verdict) -> Html {
 }
 
 /// One term of a description list.
-pub fn fact(term: &'static str, value: Html) -> Html {
+pub fn fact(term: &str, value: Html) -> Html {
     html!("<dt>{}<dd>{}", term, value)
 }
 
 /// Says why a section is empty.
 pub fn missing(reason: &'static str) -> Html {
     html!("<p class=missing>{}</p>", reason)
-}
-
-pub fn total(numbers: impl IntoIterator<Item = u64>) -> u64 {
-    numbers.into_iter().fold(0, u64::saturating_add)
 }
 
 fn percent(part: u64, whole: u64) -> String {
@@ -183,19 +177,9 @@ pub fn meter(part: u64, whole: u64) -> Html {
     html!("<i class=meter style='--part:{}%'></i>", percent(part, whole))
 }
 
-/// As [`CardLedger::reserved`], where the figures may not add up.
-pub fn reserved(card: &CardLedger) -> u64 {
-    total([card.live, card.pending, card.cached, card.graph_pools])
-}
-
-/// As [`CardLedger::room`], likewise.
-pub fn room(card: &CardLedger) -> u64 {
-    card.total.saturating_sub(card.outside).min(card.limit.unwrap_or(u64::MAX))
-}
-
 /// Where the card's bytes are, as a bar. What a limit puts out of reach is not drawn as free.
 pub fn card(card: &CardLedger, moment: &str) -> Html {
-    let reserved = reserved(card);
+    let reserved = card.reserved();
     let limit = card.limit.filter(|&limit| limit < card.total.saturating_sub(card.outside));
     let (whole, outside, free) = match limit {
         Some(limit) => {
@@ -205,21 +189,16 @@ pub fn card(card: &CardLedger, moment: &str) -> Html {
         }
         None => (format!("The card’s {}", size(card.total)), card.outside, card.free),
     };
-    let parts = [
-        ("live", "live", card.live),
-        ("pending", "pending", card.pending),
-        ("cached", "cached", card.cached),
-        ("graphs", "graph pools", card.graph_pools),
-        ("outside", "outside PyTorch", outside),
-        ("free", "free", free),
-    ];
-    let parts = parts.iter().filter(|&&(class, _, bytes)| bytes > 0 || class == "live");
+    let classes = ["live", "pending", "cached", "graphs", "outside", "free"];
+    let parts =
+        classes.into_iter().zip(facts::card_parts(&CardLedger { outside, free, ..card.clone() }));
+    let parts = parts.filter(|&(class, (bytes, _))| bytes > 0 || class == "live");
     let sum = total([reserved, outside, free]);
-    let bar = (parts.clone()).map(|(class, _, bytes)| {
-        html!("<i class={} style='flex:{}'></i>", class, percent(*bytes, sum))
+    let bar = (parts.clone()).map(|(class, (bytes, _))| {
+        html!("<i class={} style='flex:{}'></i>", class, percent(bytes, sum))
     });
     let keys = parts
-        .map(|(class, name, bytes)| html!("<li><i class={}></i>{} {}", class, size(*bytes), name));
+        .map(|(class, (bytes, name))| html!("<li><i class={}></i>{} {}", class, size(bytes), name));
     html!(
         "<figure class=card><figcaption>{} {}</figcaption><div class=bar>{}</div>\
          <ul class=keys>{}</ul></figure>",

@@ -2,11 +2,11 @@
 
 use super::detail::first;
 use super::markup::{Html, exact, html, plain};
-use super::parts::{NO_STACK, Page, missing, total};
-use super::sites::Sites;
+use super::parts::{Page, missing};
 use crate::diagnose::{MappedSegment, SegmentMap, Stretch};
+use crate::render::facts::{NO_STACK, sites::Sites};
 use crate::report::DeviceReport;
-use crate::units::{count, grouped, size};
+use crate::units::{count, grouped, size, total};
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 use std::cmp::Reverse;
@@ -42,18 +42,12 @@ fn used(stretch: &Stretch) -> u64 {
     stretch.bytes.saturating_sub(stretch.free)
 }
 
-/// As [`MappedSegment::pinned`], where the figures may not add up.
-fn pinned(segment: &MappedSegment) -> u64 {
-    let is_held = !segment.paged && segment.stretches.iter().any(|stretch| used(stretch) > 0);
-    if is_held { total(segment.stretches.iter().map(|stretch| stretch.free)) } else { 0 }
-}
-
 /// Each owner's pinned and live bytes, most pinned first. As in a finding of fragmentation, a
 /// segment's gaps are charged to its blocks by their size.
 fn owners(segments: &[MappedSegment], sites: &Sites) -> Vec<(Owner, [u64; 2])> {
     let mut owners = FxHashMap::<Owner, [u64; 2]>::default();
     for segment in segments {
-        let (gaps, all) = (pinned(segment), total(segment.stretches.iter().map(used)));
+        let (gaps, all) = (segment.pinned(), total(segment.stretches.iter().map(used)));
         for stretch in segment.stretches.iter().filter(|stretch| used(stretch) > 0) {
             let share = u128::from(gaps) * u128::from(used(stretch)) / u128::from(all);
             let [pins, live] = owners.entry(Owner::of(stretch, sites)).or_default();
@@ -86,7 +80,7 @@ fn summary(map: &SegmentMap, steps: u64) -> String {
         false if steps == 0 || map.step == 0 => "At the end".into(),
         false => format!("After step {}", grouped(map.step)),
     };
-    let pinning = map.segments.iter().map(pinned).filter(|&bytes| bytes > 0);
+    let pinning = map.segments.iter().map(MappedSegment::pinned).filter(|&bytes| bytes > 0);
     let pins = match pinning.clone().count() as u64 {
         0 => "no block pinned any free memory".into(),
         segments => format!(
@@ -129,7 +123,7 @@ pub fn section(page: Page, device: &DeviceReport, sites: &Sites) -> Html {
     let segment = |segment: &MappedSegment| Segment {
         about: describe(segment),
         bytes: exact(segment.bytes),
-        pinned: exact(pinned(segment)),
+        pinned: exact(segment.pinned()),
         stretches: segment.stretches.iter().take(MAX_STRETCHES).map(&mut stretch).collect(),
     };
     let segments: Vec<_> = shown.iter().map(segment).collect();

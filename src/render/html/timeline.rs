@@ -1,8 +1,8 @@
 //! The timeline's series and marks, and where a leak leads.
 
 use super::markup::{Html, exact, html, plain};
-use super::parts::{Page, missing, name, reserved, room};
-use crate::diagnose::Finding;
+use super::parts::{Page, missing, name};
+use crate::diagnose::{CardLedger, Finding};
 use crate::report::{DeviceReport, Origin, TimelineRow};
 use crate::units::{count, grouped, size, two_figures};
 use serde::Serialize;
@@ -81,7 +81,7 @@ impl Chart {
             let kind = if entry.recovered { "recovered" } else { "fatal" };
             let (asked, cause) = (size(error.requested), name(error.verdict).to_lowercase());
             let text = format!("{asked} refused ({cause}, {kind})");
-            self.mark(kind, error.step, room(&error.card), text);
+            self.mark(kind, error.step, error.card.room(), text);
         }
         for outlier in device.near_misses.iter().filter_map(|miss| miss.outlier).take(most) {
             let row = self.step.partition_point(|&step| step < outlier.step);
@@ -116,12 +116,12 @@ pub fn section(page: Page, device: &DeviceReport, problems: &[&Finding]) -> Html
         });
     };
     let card = device.fatal_error().map(|error| &error.card).or(device.card.as_ref());
-    chart.room = card.map(room).filter(|&room| room > 0).map(exact);
+    chart.room = card.map(CardLedger::room).filter(|&room| room > 0).map(exact);
     chart.add_errors(device, page.detail.most_of_vital(32));
     chart.ending = device.fatal_error().map(|error| FailedStep {
         step: exact(error.step),
         peak: exact(error.card.live),
-        reserved: exact(reserved(&error.card)),
+        reserved: exact(error.card.reserved()),
     });
     chart.project(problems);
     let stride = ((last - chart.step[0]) as f64 / (chart.step.len() - 1).max(1) as f64).round();

@@ -2,28 +2,19 @@
 
 use super::detail::first;
 use super::markup::{Html, html};
-use super::parts::{Page, badge, card, fact, in_step, name, place, through, total};
-use crate::diagnose::{CardLedger, Finding, Kind, Line, Purpose, Verdict};
+use super::parts::{Page, badge, capitalised, card, fact, in_step, name, place};
+use crate::diagnose::{CardLedger, Finding, Verdict};
+use crate::render::facts::{self, problems};
 use crate::report::{DeviceFinding, DeviceReport, Origin, Report, TimelineRow};
-use crate::units::{count, grouped, size};
-use std::collections::BTreeMap;
+use crate::units::{grouped, size, total};
 
-const MAX_CALLERS: usize = 2;
 const MAX_MENTIONS: usize = 3;
 
-/// The findings that are problems. The first is the reason for a verdict other than healthy.
-fn problems(report: &Report) -> (Option<&DeviceFinding>, Vec<&DeviceFinding>) {
-    let mut all = report.findings.iter().filter(|entry| entry.finding.kind != Kind::Survivor);
-    let reason = if report.verdict == Verdict::Healthy { None } else { all.next() };
-    (reason, all.collect())
-}
-
 /// `Leak on cuda:0`, and the rest of the summary.
-fn headline(report: &Report) -> (String, &str) {
-    let rest = report.summary.strip_prefix(report.verdict.title());
-    let (device, rest) =
-        rest.and_then(|rest| rest.split_once(". ")).unwrap_or(("", &report.summary));
-    (format!("{}{device}", name(report.verdict)), rest)
+fn headline(report: &Report) -> (String, String) {
+    let parts = report.headline();
+    let device = parts.subject.as_ref().map(|(_, device)| format!(" on {device}"));
+    (name(report.verdict) + &device.unwrap_or_default(), parts.with_outlook(parts.evidence.clone()))
 }
 
 pub fn title(report: &Report) -> String {
@@ -58,9 +49,9 @@ pub fn verdict(page: Page) -> Html {
         let link = html!("<a href=#findings>{} on {}</a>", name(finding.verdict()), entry.device);
         fact("Also", html!("{} at {}: {}", link, own, finding.summary))
     };
-    let facts = html!(
+    let list = html!(
         "{}{}{}",
-        reason.map(|entry| facts(&entry.finding)),
+        reason.map(|entry| terms(&entry.finding)),
         device.map(|device| circumstances(report, device)),
         others.iter().take(MAX_MENTIONS).map(mention).collect::<Html>(),
     );
@@ -75,7 +66,7 @@ pub fn verdict(page: Page) -> Html {
         if report.verdict == Verdict::Healthy { "good" } else { "bad" },
         heading,
         summary,
-        facts,
+        list,
         reason.map(|entry| evidence(page, &entry.finding)),
         device.and_then(memory),
         running,
@@ -105,35 +96,18 @@ fn memory(device: &DeviceReport) -> Option<Html> {
 }
 
 /// Where a finding's blocks come from, what holds them, and the fix.
-fn facts(finding: &Finding) -> Html {
-    let stack = &finding.stack.0;
-    let own = finding.stack.own_line();
-    let is_caller = |line: &&Line| {
-        !line.library && own.is_some_and(|own| (&line.file, line.line) != (&own.file, own.line))
-    };
-    let callers =
-        stack.iter().filter(is_caller).take(MAX_CALLERS).map(|line| ("called from", line));
-    let route = (callers.chain(through(stack.iter()).map(|line| ("through", line))))
+fn terms(finding: &Finding) -> Html {
+    let route = facts::route(&finding.stack)
         .map(|(how, line)| html!("<span class=faint>{} {}</span>", how, place(Some(line))));
-    let origin = html!("{}{}", place(own), route.collect::<Html>());
-    let origin = match finding.verdict() {
-        Verdict::Outside => Html::default(),
-        Verdict::Capacity => fact("Most is from", origin),
-        Verdict::Fragmentation => fact("Pinned by", origin),
-        _ => fact("Allocated at", origin),
-    };
-    let holds = finding.age.map(|age| {
-        let (blocks, steps) = (count(finding.blocks, "block"), age.mean_steps.round() as u64);
-        let text =
-            html!("{} in {}, {} old on average", size(finding.bytes), blocks, count(steps, "step"));
-        fact("Holds", text)
-    });
+    let line = html!("{}{}", place(finding.stack.own_line()), route.collect::<Html>());
+    let origin = facts::line_label(finding).map(|label| fact(&capitalised(label), line));
+    let holds = facts::holds(finding).map(|text| fact("Holds", html!("{}", text)));
     let holder = finding.holder.as_ref().map(|holder| fact("Held by", html!("{}", holder.path)));
     html!("{}{}{}<dt class=fix>Fix<dd class=fix>{}", origin, holds, holder, finding.advice)
 }
 
 fn evidence(page: Page, finding: &Finding) -> Html {
-    if finding.verdict() == Verdict::Outside {
+    if facts::line_label(finding).is_none() {
         return Html::default();
     }
     let sites = (finding.sites.len() > 1).then(|| {
@@ -157,22 +131,8 @@ fn circumstances(report: &Report, device: &DeviceReport) -> Html {
         .near_misses
         .last()
         .map(|miss| fact("Near miss", html!("{}: {}", place(miss.stack.own_line()), miss.summary)));
-    let recovered = device.error_count.saturating_sub(failed.is_some().into());
-    let recovered = (recovered > 0)
-        .then(|| fact("Got over", html!("{}", count(recovered, "out-of-memory error"))));
-
-    let mut steady = BTreeMap::<Purpose, u64>::new();
-    for entry in report.findings.iter().filter(|entry| entry.device == device.name) {
-        if entry.finding.kind == Kind::Survivor {
-            let bytes = steady.entry(entry.finding.purpose).or_default();
-            *bytes = total([*bytes, entry.finding.bytes]);
-        }
-    }
-    let steady: Vec<_> = steady
-        .iter()
-        .map(|(purpose, &bytes)| format!("{} {}", size(bytes), purpose.name()))
-        .collect();
-    let steady = (!steady.is_empty()).then(|| fact("Steady", html!("{}", steady.join(", "))));
+    let recovered = facts::recovered(device).map(|text| fact("Got over", html!("{}", text)));
+    let steady = facts::steady(report, device).map(|text| fact("Steady", html!("{}", text)));
     html!("{}{}{}{}", failed, miss, recovered, steady)
 }
 
@@ -197,7 +157,7 @@ pub fn folded(page: Page, label: Html, finding: &Finding) -> Html {
         label,
         place(finding.stack.own_line()),
         finding.summary,
-        facts(finding),
+        terms(finding),
         evidence(page, finding)
     )
 }

@@ -2,19 +2,11 @@
 //! take five lines at most. What has to be cut for that follows the fix in full.
 
 use super::sheet::{Colour, ROOM, Sheet, width};
-use crate::diagnose::{Finding, Kind, Line, Verdict};
-use crate::report::Report;
-use crate::units::{count, size};
+use crate::diagnose::Line;
+use crate::render::facts::{self, NO_STACK};
+use crate::report::{DeviceFinding, Headline, Report};
 
 const LINES_BEFORE_FIX: usize = 4;
-const MAX_CALLERS: usize = 2;
-/// How the summary's last sentence begins, if the card is or will be full.
-const OUTLOOK: &str = " Out of memory in ";
-
-/// The finding behind the verdict.
-pub(super) fn reason(report: &Report) -> Option<&Finding> {
-    report.findings.iter().map(|entry| &entry.finding).find(|it| it.kind != Kind::Survivor)
-}
 
 /// The text of a line of the job, if the report has it.
 pub(super) fn source<'a>(report: &'a Report, line: &Line) -> Option<&'a str> {
@@ -26,31 +18,26 @@ pub(super) fn write(sheet: &mut Sheet, report: &Report, tags: &[String]) {
     let tags = if tags.is_empty() { String::new() } else { format!(" ({})", tags.join("; ")) };
     let headline = |summary: &str| format!("vramscope{tags}: {summary}");
     let (colour, title) = (Colour::of(report.verdict), report.verdict.title());
-    let Some(finding) = reason(report) else {
+    let Some(DeviceFinding { finding, .. }) = facts::problems(report).0 else {
         return sheet.headline(&headline(&report.summary), colour, title);
     };
-    let label = match finding.verdict() {
-        Verdict::Outside => None,
-        Verdict::Capacity => Some("most is from"),
-        Verdict::Fragmentation => Some("pinned by"),
-        _ => Some("allocated at"),
-    };
+    let label = facts::line_label(finding);
     let own = finding.stack.own_line().filter(|_| label.is_some());
     let source = own.and_then(|own| source(report, own));
     let holder = finding.holder.as_ref().map(|holder| &*holder.path);
 
     let room = LINES_BEFORE_FIX - usize::from(label.is_some()) - usize::from(holder.is_some());
     let needs = |summary: &str| sheet.hang(&headline(summary)).len();
-    let (summary, later) = split(&report.summary, room, source.is_some(), needs);
-    let mut spare = room.saturating_sub(needs(summary));
+    let parts = report.headline();
+    let (summary, later) =
+        report.summary.split_at(first_part(&parts, room, source.is_some(), needs));
+    let (later, mut spare) = (later.trim_start(), room.saturating_sub(needs(summary)));
     sheet.headline(&headline(summary), colour, title);
 
-    let mut cut = Vec::from_iter((!later.is_empty()).then_some(("evidence", later)));
-    if later.starts_with(OUTLOOK.trim_start()) {
-        cut[0].0 = "outlook";
-    }
+    let topic = if parts.outlook.as_deref() == Some(later) { "outlook" } else { "evidence" };
+    let mut cut = Vec::from_iter((!later.is_empty()).then_some((topic, later)));
     if let Some(label) = label {
-        let place = own.map_or("code with no Python stack".into(), |own| sheet.place(own, ROOM));
+        let place = own.map_or(NO_STACK.into(), |own| sheet.place(own, ROOM));
         let mut lines = vec![place];
         if let Some(source) = source {
             let (whole, wrapped) = (sheet.fit(source, usize::MAX), sheet.wrap(source));
@@ -80,41 +67,19 @@ pub(super) fn write(sheet: &mut Sheet, report: &Report, tags: &[String]) {
     cut.into_iter().for_each(|(label, text)| sheet.row(label, text));
 }
 
-/// The sentences of the summary that go in `room` lines, and the rest. A forecast also gives way
+/// The length of the whole sentences of a headline that go in `room` lines. A forecast also gives way
 /// if that makes room for the source line.
-fn split(
-    summary: &str,
+fn first_part(
+    parts: &Headline,
     room: usize,
     has_source: bool,
     needs: impl Fn(&str) -> usize,
-) -> (&str, &str) {
-    let forecast = summary.rfind(&format!("{OUTLOOK}about ")).filter(|_| has_source);
-    let ends = summary.rmatch_indices(". ").map(|(at, _)| at + 1).take(8);
-    let end = match forecast {
-        Some(end) if needs(&summary[..end]) < room && needs(summary) >= room => end,
-        _ => ([summary.len()].into_iter().chain(ends))
-            .find(|&end| needs(&summary[..end]) <= room)
-            .unwrap_or(summary.len()),
-    };
-    (&summary[..end], summary[end..].trim_start())
-}
-
-/// The rest of what is known about the reason.
-pub(super) fn more(sheet: &mut Sheet, finding: &Finding) {
-    if let Some(own) = finding.stack.own_line().filter(|_| finding.verdict() != Verdict::Outside) {
-        let lines = finding.stack.0.iter();
-        let is_caller = |it: &&Line| !it.library && (&it.file, it.line) != (&own.file, own.line);
-        for caller in lines.clone().filter(is_caller).take(MAX_CALLERS) {
-            sheet.row("called from", &caller.to_string());
-        }
-        let mut inner = lines.take_while(|line| line.library && !own.library);
-        if let Some(library) = inner.find(|line| !line.function.starts_with('_')) {
-            sheet.row("through", &library.to_string());
-        }
+) -> usize {
+    let (claim, whole) = (parts.claim(), parts.with_outlook(parts.claim()));
+    if parts.is_forecast && has_source && needs(&claim) < room && needs(&whole) >= room {
+        return claim.len();
     }
-    if let Some(age) = finding.age {
-        let (bytes, blocks) = (size(finding.bytes), count(finding.blocks, "block"));
-        let steps = count(age.mean_steps.round() as u64, "step");
-        sheet.row("holds", &format!("{bytes} in {blocks}, {steps} old on average"));
-    }
+    let breaks = whole.rmatch_indices(". ").map(|(at, _)| at + 1).take(8);
+    let mut ends = [whole.len()].into_iter().chain(breaks);
+    ends.find(|&end| needs(&whole[..end]) <= room).unwrap_or(whole.len())
 }

@@ -1,7 +1,6 @@
 //! Live and reserved memory over the steps, in characters.
 
 use super::sheet::{Colour, Sheet};
-use crate::diagnose::CardLedger;
 use crate::report::DeviceReport;
 use crate::units::{grouped, size};
 
@@ -37,16 +36,12 @@ pub(super) fn write(sheet: &mut Sheet, device: &DeviceReport) {
         let card = &error.card;
         let floor = points.last().map_or(0, |(_, levels)| levels[0]).min(card.live);
         let wanted = card.live.saturating_add(error.requested);
-        points.push((error.step, [floor, card.live, wanted, reserved(card)]));
+        points.push((error.step, [floor, card.live, wanted, card.reserved()]));
     }
     match &points[..] {
         [first, .., last] => history(sheet, glyphs, device, &points, (first, last)),
         _ => bar(sheet, glyphs, device),
     }
-}
-
-fn reserved(card: &CardLedger) -> u64 {
-    [card.pending, card.cached, card.graph_pools].into_iter().fold(card.live, u64::saturating_add)
 }
 
 /// How many of `cells` stand for `bytes`. Anything at all shows.
@@ -113,7 +108,7 @@ fn history(
 /// For a job with no steps, or a snapshot with no history.
 fn bar(sheet: &mut Sheet, glyphs: &Glyphs, device: &DeviceReport) {
     let (label, live, reserved) = match device.fatal_error() {
-        Some(error) => ("at the error", error.card.live, reserved(&error.card)),
+        Some(error) => ("at the error", error.card.live, error.card.reserved()),
         None => ("at most", device.peak_allocated, device.peak_reserved),
     };
     if reserved > 0 {

@@ -6,7 +6,6 @@ mod answer;
 mod chart;
 mod details;
 mod diff;
-mod places;
 mod ranks;
 mod sheet;
 mod top;
@@ -20,14 +19,17 @@ pub use view::View;
 
 use crate::report::Report;
 
-/// What a job prints at exit. `location` is not broken, so that it can be copied.
+/// What a job prints at exit. `location` is not broken, so that it can be copied. An empty
+/// one is left out.
 pub fn brief(report: &Report, location: &str, style: Style) -> String {
     let mut sheet = Sheet::new(style);
     let tags = Vec::from_iter(report.process.rank.map(|rank| format!("rank {rank}")));
     answer::write(&mut sheet, report, &tags);
     details::write(&mut sheet, report);
     report.notes.iter().for_each(|note| sheet.row("note", note));
-    sheet.unbroken_row("report", location);
+    if !location.is_empty() {
+        sheet.unbroken_row("report", location);
+    }
     sheet.into()
 }
 

@@ -1,8 +1,9 @@
 //! The lines that hold the most.
 
-use super::places::{Grain, Place, Places, add};
 use super::sheet::{Colour, Sheet, WIDTH, width};
 use crate::diagnose::Purpose;
+use crate::render::facts::places::{Grain, Place, Places, add};
+use crate::render::facts::sites::Sites;
 use crate::report::{DeviceReport, Report};
 use crate::units::{rate, size};
 
@@ -11,7 +12,8 @@ const MAX_ROWS: usize = 8;
 const MAX_LEAKS: usize = 4;
 
 pub(super) fn write(sheet: &mut Sheet, report: &Report, device: &DeviceReport) {
-    let Places { mut listed, mut others, has_peaks } = Places::of(report, device, Grain::Layer);
+    let Places { mut listed, mut others, has_peaks } =
+        Places::of(&Sites::of(report, device), Grain::Layer);
     // What was live at an error says more than what the step before it left.
     let error = device.fatal_error();
     if error.is_some() {

@@ -106,7 +106,8 @@ impl View {
         );
         signatures.sort();
         signatures.dedup();
-        let holder = answer::reason(self.report()).and_then(|it| Some(it.holder.as_ref()?.kind));
+        let holder =
+            self.report().problems().next().and_then(|it| Some(it.finding.holder.as_ref()?.kind));
         format!("{signatures:?} {holder:?}")
     }
 

@@ -4,7 +4,7 @@
 //! pair that could be the same is scored by what it shares, and the best pairs are taken first.
 
 use crate::diagnose::Line;
-use crate::render::text::places::{Place, tail};
+use crate::render::facts::places::{Place, tail};
 use crate::report::Report;
 use rustc_hash::{FxHashMap, FxHashSet};
 

@@ -6,8 +6,9 @@
 mod matching;
 mod text;
 
-use super::places::{Grain, Places};
 use crate::diagnose::{MIN_STEPS, Verdict};
+use crate::render::facts::places::{Grain, Places};
+use crate::render::facts::sites::Sites;
 use crate::report::{DeviceReport, Report};
 use matching::Marks;
 use serde::Serialize;
@@ -127,15 +128,13 @@ impl<'a> Diff<'a> {
         let device = |report: &'a Report, other: &Report| {
             let troubled = other.main_device().filter(|_| other.verdict != Verdict::Healthy);
             let troubled = troubled.filter(|_| report.verdict == Verdict::Healthy);
-            let same =
-                troubled.and_then(|it| report.devices.iter().find(|own| own.name == it.name));
-            same.or(report.main_device())
+            troubled.and_then(|it| report.device(&it.name)).or(report.main_device())
         };
         let (reports, devices) = ([a, b], [device(a, b), device(b, a)]);
         let mut has_peaks = true;
         let [ours, theirs] = [0, 1].map(|side| {
             let Some(device) = devices[side] else { return Vec::new() };
-            let mut places = Places::of(reports[side], device, Grain::Own);
+            let mut places = Places::of(&Sites::of(reports[side], device), Grain::Own);
             has_peaks &= places.has_peaks;
             places.listed.truncate(MAX_PLACES);
             Marks::of(places.listed, reports[side])

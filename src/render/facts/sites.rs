@@ -1,7 +1,7 @@
 //! A device's table of sites, checked, and joined to its findings.
 
 use crate::diagnose::{Finding, Line, Verdict};
-use crate::report::{SiteEntry, SiteTable};
+use crate::report::{DeviceReport, Report, SiteEntry};
 use rustc_hash::FxHashMap;
 
 pub struct Site<'a> {
@@ -14,20 +14,34 @@ pub struct Site<'a> {
     pub blame: Option<Verdict>,
 }
 
+/// One device's sites.
 pub struct Sites<'a> {
-    lines: &'a [Line],
+    pub report: &'a Report,
+    pub device: &'a DeviceReport,
+    /// The device's findings, but for those about harmless survivors.
+    pub problems: Vec<&'a Finding>,
+    /// In the order of the report's table.
     pub all: Vec<Site<'a>>,
 }
 
+/// Whether a finding's sites are at fault. Otherwise they are merely the largest, or the last to use
+/// what is now free.
+fn blames_its_sites(finding: &Finding) -> bool {
+    use Verdict::*;
+    match finding.verdict() {
+        Leak | Garbage | Spike | Fragmentation | Pending | Outside => true,
+        Capacity | StreamCache | Healthy => false,
+    }
+}
+
 impl<'a> Sites<'a> {
-    pub fn new(table: &'a SiteTable, problems: &[&Finding]) -> Self {
-        let lines = &table.lines[..];
+    pub fn of(report: &'a Report, device: &'a DeviceReport) -> Self {
+        let problems = report.problems().filter(|entry| entry.device == device.name);
+        let (problems, lines) =
+            (Vec::from_iter(problems.map(|it| &it.finding)), &device.table.lines);
         let numbers: FxHashMap<&Line, u32> = lines.iter().zip(0..).collect();
         let mut blamed = FxHashMap::default();
-        // The sites of these two are merely the largest, or the last to use what is now free.
-        let accuses =
-            |it: &&&Finding| !matches!(it.verdict(), Verdict::Capacity | Verdict::StreamCache);
-        for finding in problems.iter().filter(accuses) {
+        for finding in problems.iter().filter(|finding| blames_its_sites(finding)) {
             for share in &finding.sites {
                 let stack = share.stack.0.iter().map(|line| numbers.get(line).copied());
                 if let Some(stack) = stack.collect::<Option<Vec<u32>>>() {
@@ -41,12 +55,12 @@ impl<'a> Sites<'a> {
             let own = stack.iter().find(|&&at| !lines[at as usize].library).or(stack.first());
             Site { entry, own: own.copied(), blame: blamed.get(&stack).copied(), stack }
         };
-        Self { lines, all: table.sites.iter().map(site).collect() }
+        Self { report, device, all: device.table.sites.iter().map(site).collect(), problems }
     }
 
     /// `at` comes from a [`Site`].
     pub fn line(&self, at: u32) -> &'a Line {
-        &self.lines[at as usize]
+        &self.device.table.lines[at as usize]
     }
 
     pub fn stack(&self, site: &Site) -> impl ExactSizeIterator<Item = &'a Line> + Clone {

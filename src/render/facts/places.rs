@@ -1,7 +1,7 @@
 //! A device's sites, added up by line of code. A site is a whole stack, and many share a line.
 
+use super::sites::{Site, Sites};
 use crate::diagnose::{Finding, Kind, Line, Purpose};
-use crate::report::{DeviceReport, Report};
 use rustc_hash::FxHashMap;
 
 /// A job's own report lists about 500 at most.
@@ -11,15 +11,18 @@ const NEAR: usize = 64;
 
 /// How finely sites are told apart.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Grain {
+pub enum Grain {
     /// By the user's line, which stays the same when the libraries change.
     Own,
     /// Also by the line of a library between that and PyTorch, such as a model's layer.
     Layer,
+    /// By the user's line and by the finding that blames them.
+    Blame,
 }
 
-#[derive(Clone, Debug)]
-pub(super) struct Place<'a> {
+/// The sites of one line of code, added up.
+#[derive(Clone, Debug, Default)]
+pub struct Place<'a> {
     /// `None` for allocations with no stack.
     pub line: Option<&'a Line>,
     /// The innermost line outside PyTorch, if that is another.
@@ -36,9 +39,11 @@ pub(super) struct Place<'a> {
     pub bytes_per_step: f64,
     /// The fastest leak that it is part of.
     pub leak: Option<&'a Finding>,
+    /// Indices into [`Sites::all`].
+    pub sites: Vec<usize>,
 }
 
-pub(super) struct Places<'a> {
+pub struct Places<'a> {
     /// Leaks first, then the largest.
     pub listed: Vec<Place<'a>>,
     /// What the sites that the report does not list held at the peak and at the end.
@@ -48,7 +53,7 @@ pub(super) struct Places<'a> {
 }
 
 /// The end of a name, so that a huge one costs no more to compare than another.
-pub(super) fn tail(name: &str) -> &str {
+pub fn tail(name: &str) -> &str {
     let starts = name.len().saturating_sub(512)..;
     starts.into_iter().find_map(|start| name.get(start..)).unwrap_or_default()
 }
@@ -62,73 +67,63 @@ fn key(line: Option<&Line>) -> Key<'_> {
 struct Table<'a> {
     grain: Grain,
     places: Vec<Place<'a>>,
-    index: FxHashMap<(Key<'a>, Key<'a>, u8), usize>,
+    index: FxHashMap<(Key<'a>, Key<'a>, u8, Option<u8>), usize>,
     /// The purpose of each whole stack's site. A share does not say it.
     purposes: FxHashMap<u64, Purpose>,
 }
 
 impl<'a> Table<'a> {
-    /// `is_known` is false if `purpose` is only that of the finding that the stack is part of.
+    /// Without a `site`, the stack is part of a finding, and `purpose` is only that finding's.
     fn at(
         &mut self,
         stack: impl Iterator<Item = &'a Line> + Clone,
         purpose: Purpose,
-        is_known: bool,
+        site: Option<&Site>,
     ) -> &mut Place<'a> {
         use std::hash::{Hash, Hasher};
         let mut hasher = rustc_hash::FxHasher::default();
         stack.clone().take(16 * NEAR).for_each(|line| key(Some(line)).hash(&mut hasher));
         let listed = *self.purposes.entry(hasher.finish()).or_insert(purpose);
-        let purpose = if is_known { purpose } else { listed };
+        let purpose = if site.is_some() { purpose } else { listed };
+        let blame = site.and_then(|site| site.blame).filter(|_| self.grain == Grain::Blame);
 
         let near = stack.clone().take(NEAR);
         let outside = near.clone().find(|it| !it.library || !tail(&it.file).contains("/torch/"));
         let line = stack.clone().find(|line| !line.library).or(outside).or(stack.clone().next());
         let layer = outside.filter(|&it| self.grain == Grain::Layer && key(Some(it)) != key(line));
         let operation = near.take_while(|it| it.library).find(|it| !it.function.starts_with('_'));
-        let at =
-            *self.index.entry((key(line), key(layer), purpose as u8)).or_insert(self.places.len());
+        let key = (key(line), key(layer), purpose as u8, blame.map(|it| it as u8));
+        let at = *self.index.entry(key).or_insert(self.places.len());
         if at == self.places.len() {
             let operation = operation.map(|line| tail(&line.function));
-
-            self.places.push(Place {
-                line,
-                layer,
-                operation,
-                purpose,
-                at_peak: 0,
-                at_end: 0,
-                at_error: 0,
-                refused: 0,
-                bytes_per_step: 0.0,
-                leak: None,
-            });
+            self.places.push(Place { line, layer, operation, purpose, ..Place::default() });
         }
         &mut self.places[at]
     }
 }
 
-pub(super) fn add(sum: &mut u64, bytes: u64) {
+pub fn add(sum: &mut u64, bytes: u64) {
     *sum = sum.saturating_add(bytes);
 }
 
 impl<'a> Places<'a> {
-    pub fn of(report: &'a Report, device: &'a DeviceReport, grain: Grain) -> Self {
+    pub fn of(sites: &Sites<'a>, grain: Grain) -> Self {
+        let (report, device) = (sites.report, sites.device);
         let (index, purposes) = Default::default();
         let mut table = Table { grain, places: Vec::new(), index, purposes };
-        let (lines, rest) = (&device.table.lines, device.table.other_sites);
+        let rest = device.table.other_sites;
         let mut others = (rest.at_peak.bytes, rest.at_end.bytes);
-        for (at, site) in device.table.sites.iter().enumerate() {
-            let stack = site.stack.iter().filter_map(|&at| lines.get(at as usize));
+        for (at, site) in sites.all.iter().enumerate() {
             let (at_peak, at_end) = match at {
                 ..MAX_SITES => {
-                    let place = table.at(stack, site.purpose, true);
+                    let place = table.at(sites.stack(site), site.entry.purpose, Some(site));
+                    place.sites.push(at);
                     (&mut place.at_peak, &mut place.at_end)
                 }
                 _ => (&mut others.0, &mut others.1),
             };
-            add(at_peak, site.held.at_peak.bytes);
-            add(at_end, site.held.at_end.bytes);
+            add(at_peak, site.entry.held.at_peak.bytes);
+            add(at_end, site.entry.held.at_end.bytes);
         }
         let has_peaks = !device.table.sites.is_empty();
         let findings = report.findings.iter().filter(|entry| entry.device == device.name);
@@ -139,7 +134,7 @@ impl<'a> Places<'a> {
             if rate.is_none() && (has_peaks || finding.kind != Kind::Survivor) {
                 continue;
             }
-            let place = table.at(share.stack.0.iter(), finding.purpose, false);
+            let place = table.at(share.stack.0.iter(), finding.purpose, None);
             if !has_peaks {
                 add(&mut place.at_end, share.bytes);
             }
@@ -150,10 +145,10 @@ impl<'a> Places<'a> {
             }
         }
         if let Some(error) = device.fatal_error() {
-            table.at(error.stack.0.iter(), Purpose::Other, false).refused = error.requested;
+            table.at(error.stack.0.iter(), Purpose::Other, None).refused = error.requested;
             for share in error.live_by_site.iter().take(MAX_SITES) {
                 add(
-                    &mut table.at(share.stack.0.iter(), Purpose::Other, false).at_error,
+                    &mut table.at(share.stack.0.iter(), Purpose::Other, None).at_error,
                     share.bytes,
                 );
             }

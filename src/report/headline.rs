@@ -1,0 +1,91 @@
+//! A report's one-line answer, in parts. Its `summary` is these parts joined.
+
+use super::{DeviceFinding, DeviceReport, Report};
+use crate::diagnose::{Kind, MIN_STEPS, Verdict};
+use crate::units::{count, grouped, size, two_figures};
+
+/// As text: `LEAK on cuda:0. +1.0 MiB a step since step 3. Out of memory in about 90 steps.`
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Headline {
+    /// The verdict and its device. There is none if nothing was allocated.
+    pub subject: Option<(Verdict, String)>,
+    /// One or more sentences that support the verdict.
+    pub evidence: String,
+    /// A sentence on when the card filled up, or will.
+    pub outlook: Option<String>,
+    /// Whether `outlook` is about the future.
+    pub is_forecast: bool,
+}
+
+impl Headline {
+    /// The parts before the outlook.
+    pub fn claim(&self) -> String {
+        let subject =
+            |(verdict, device): &(Verdict, _)| format!("{} on {device}. ", verdict.title());
+        self.subject.as_ref().map(subject).unwrap_or_default() + &self.evidence
+    }
+
+    /// `text`, followed by the outlook.
+    pub fn with_outlook(&self, text: String) -> String {
+        self.outlook.iter().fold(text, |text, outlook| text + " " + outlook)
+    }
+}
+
+impl Report {
+    /// The findings that are not about harmless survivors. The first is the reason for the verdict.
+    pub fn problems(&self) -> impl Iterator<Item = &DeviceFinding> {
+        self.findings.iter().filter(|entry| entry.finding.kind != Kind::Survivor)
+    }
+
+    /// The parts of `summary`. One that another release worded differently stays in one piece.
+    pub fn headline(&self) -> Headline {
+        let derived = self.derive_headline();
+        match derived.with_outlook(derived.claim()) == self.summary {
+            true => derived,
+            false => Headline { evidence: self.summary.clone(), ..Headline::default() },
+        }
+    }
+
+    /// Sets the verdict and the summary from the findings and the devices.
+    pub(crate) fn summarised(self) -> Self {
+        let headline = self.derive_headline();
+        let verdict = headline.subject.as_ref().map_or(Verdict::Healthy, |subject| subject.0);
+        Self { verdict, summary: headline.with_outlook(headline.claim()), ..self }
+    }
+
+    fn derive_headline(&self) -> Headline {
+        let Some(DeviceFinding { device, finding }) = self.problems().next() else {
+            return self.healthy_headline();
+        };
+        let error = self.device(device).and_then(DeviceReport::fatal_error);
+        let steps_left = finding.growth.as_ref().and_then(|growth| growth.steps_until_full);
+        let forecast =
+            steps_left.map(|steps| format!("about {}", count(two_figures(steps), "step")));
+        let when = error.map(|error| format!("step {}", grouped(error.step))).or(forecast);
+        Headline {
+            subject: Some((finding.verdict(), device.clone())),
+            evidence: finding.summary.clone(),
+            outlook: when.map(|when| format!("Out of memory in {when}.")),
+            is_forecast: error.is_none(),
+        }
+    }
+
+    fn healthy_headline(&self) -> Headline {
+        let Some(device) = self.busiest_device() else {
+            return Headline { evidence: "Nothing was allocated.".into(), ..Headline::default() };
+        };
+        let judgement = match device.steps {
+            _ if self.devices.iter().any(|it| !it.tracked) => {
+                "Tracking failed, so a leak would not show".into()
+            }
+            0 => "No steps were found, so the run is too short to judge leaks".into(),
+            steps if steps <= MIN_STEPS + 1 => {
+                format!("{} is too short to judge leaks", count(steps, "step"))
+            }
+            steps => format!("No leak in {}", count(steps, "step")),
+        };
+        let subject = Some((Verdict::Healthy, device.name.clone()));
+        let evidence = format!("{judgement}; peak {}.", size(device.peak_allocated));
+        Headline { subject, evidence, ..Headline::default() }
+    }
+}
