@@ -1,4 +1,5 @@
-//! Links the library so that it also loads in a program that has no CPython.
+//! Generates the C++ adapter's header, and links the library so that it also loads in a program
+//! that has no CPython.
 //!
 //! PyO3 leaves CPython's symbols for the interpreter to supply, and the loader refuses a library
 //! whose symbols are missing unless they are weak. Neither rustc nor the usual linkers can weaken
@@ -15,6 +16,7 @@ use std::process::{Command, ExitCode};
 fn main() -> Result<ExitCode, Box<dyn std::error::Error>> {
     let arguments: Vec<OsString> = std::env::args_os().skip(1).collect();
     let Some((linker, arguments)) = arguments.split_first() else {
+        generate_header()?;
         instruct_cargo()?;
         return Ok(ExitCode::SUCCESS);
     };
@@ -29,6 +31,21 @@ fn main() -> Result<ExitCode, Box<dyn std::error::Error>> {
     }
     std::fs::write(output, library)?;
     Ok(ExitCode::SUCCESS)
+}
+
+/// Writes `abi.h` from the Rust definitions, so that no size, offset or signature can differ.
+fn generate_header() -> Result<(), Box<dyn std::error::Error>> {
+    let pool = ["stats", "listeners", "private"].map(|name| format!("../src/pool/{name}.rs"));
+    let config = cbindgen::Config::from_file("cbindgen.toml")?;
+    let mut builder =
+        cbindgen::Builder::new().with_config(config).with_src("src/adapter_abi/mod.rs");
+    for path in pool {
+        println!("cargo::rerun-if-changed={path}");
+        builder = builder.with_src(path);
+    }
+    println!("cargo::rerun-if-changed=src/adapter_abi\ncargo::rerun-if-changed=cbindgen.toml");
+    builder.generate()?.write_to_file(std::env::var("OUT_DIR")? + "/abi.h");
+    Ok(())
 }
 
 fn instruct_cargo() -> std::io::Result<()> {

@@ -72,7 +72,7 @@ inline native::TraceEntry convert(const Entry& entry) {
   Context context = note.context ? note.context : context_of(entry.first_note);
   native::TraceEntry theirs(static_cast<native::TraceEntry::Action>(entry.action),
                             static_cast<DeviceIndex>(entry.device), entry.address, entry.size,
-                            static_cast<cudaStream_t>(entry.stream), {entry.pool.first, entry.pool.second},
+                            static_cast<cudaStream_t>(entry.stream), {entry.pool._0, entry.pool._1},
                             c10::getApproximateTime(), note.entries_have_contexts ? context : nullptr,
                             note.compile_context);
 #if HAS_USER_METADATA
@@ -127,7 +127,7 @@ class History : public native::CUDAAllocator {
   Context getContextForPointer(const void* address) override {
     Context context;
     auto copy = [](void* to, const Note* note) noexcept { *static_cast<Context*>(to) = context_of(note); };
-    call(vramscope_private_note_of_block, address, +copy, &context);
+    call(vramscope_private_note_of_block, const_cast<void*>(address), +copy, &context);
     return context;
   }
 #endif
@@ -136,7 +136,7 @@ class History : public native::CUDAAllocator {
   void annotateMemory(const void* address, const std::string& metadata) override {
     Gathered gathered(RecordContext::ALLOC);
     auto restore = c10::make_scope_exit([old = std::exchange(labels.metadata, metadata)] { labels.metadata = old; });
-    call(vramscope_private_annotate_block, address);
+    call(vramscope_private_annotate_block, const_cast<void*>(address));
   }
 #endif
 

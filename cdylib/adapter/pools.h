@@ -19,7 +19,7 @@ inline Filter convert(StreamFilter filter) {
   return {own(std::move(filter)), accepts};
 }
 
-inline Supplier convert(PoolAllocator allocator) {
+inline OwnAllocator convert(PoolAllocator allocator) {
   auto allocate = [](void* from, uint64_t size, void** address) noexcept {
     return failure_of([&] {
       // It may be asked during a capture, which forbids cudaMalloc in any other mode.

@@ -30,19 +30,21 @@ inline native::AllocatorConfigInfo settings_in_force() {
   return settings;
 }
 
-inline void add_segment(native::SnapshotInfo* snapshot, const Segment* ours) noexcept {
-  auto& segment = snapshot->segments.emplace_back();
+inline native::SnapshotInfo& snapshot_at(void* context) { return *static_cast<native::SnapshotInfo*>(context); }
+
+inline void add_segment(void* to, const Segment* ours) noexcept {
+  auto& segment = snapshot_at(to).segments.emplace_back();
   segment.device = static_cast<DeviceIndex>(ours->device);
   segment.address = ours->address;
   segment.stream = static_cast<cudaStream_t>(ours->stream);
   segment.is_large = !ours->small;
   segment.is_expandable = ours->paged;
-  segment.owner_private_pool_id = {ours->pool.first, ours->pool.second};
+  segment.owner_private_pool_id = {ours->pool._0, ours->pool._1};
   segment.context_when_allocated = context_of(ours->note);
 }
 
-inline void add_block(native::SnapshotInfo* snapshot, const Block* block) noexcept {
-  auto& segment = snapshot->segments.back();
+inline void add_block(void* to, const Block* block) noexcept {
+  auto& segment = snapshot_at(to).segments.back();
   segment.blocks.push_back({block->size, block->requested, 0, block->live, block->active, context_of(block->note)});
   segment.total_size += block->size;
   segment.requested_size += block->requested;
@@ -50,19 +52,19 @@ inline void add_block(native::SnapshotInfo* snapshot, const Block* block) noexce
   segment.active_size += block->active ? block->size : 0;
 }
 
-inline void add_entry(native::SnapshotInfo* snapshot, const Entry* entry) noexcept {
-  snapshot->device_traces.back().emplace_back(convert(*entry)).time_.t_ = entry->note->microseconds;
+inline void add_entry(void* to, const Entry* entry) noexcept {
+  snapshot_at(to).device_traces.back().emplace_back(convert(*entry)).time_.t_ = entry->note->microseconds;
 }
 
-inline void add_annotation(native::SnapshotInfo* snapshot, int32_t device, const Note* note) noexcept {
-  auto& annotation = snapshot->external_annotations.emplace_back(static_cast<DeviceIndex>(device), 0);
+inline void add_annotation(void* to, int32_t device, const Note* note) noexcept {
+  auto& annotation = snapshot_at(to).external_annotations.emplace_back(static_cast<DeviceIndex>(device), 0);
   annotation.time_.t_ = note->microseconds;
   annotation.metadata_.insert(note->fields.begin(), note->fields.end());
 }
 
 inline native::SnapshotInfo take_snapshot(int devices, MempoolId pool, bool with_entries) {
   native::SnapshotInfo snapshot{};
-  Visitor<native::SnapshotInfo> visitor{&snapshot, add_segment, add_block, add_entry, add_annotation};
+  Visitor visitor{&snapshot, add_segment, add_block, add_entry, add_annotation};
   for (int device = 0; device < devices; ++device) {
     if (with_entries) snapshot.device_traces.emplace_back();
     call(vramscope_private_snapshot, device, convert(pool), with_entries, &visitor);

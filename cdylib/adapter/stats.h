@@ -22,7 +22,7 @@ inline c10::CachingDeviceAllocator::DeviceStats device_stats(int32_t device) {
                           [[maybe_unused]] const BySize* reserved) noexcept {
 #if HAS_PRIVATE_POOL_STATS
     auto& by_pool = static_cast<decltype(theirs)*>(context)->reserved_bytes_by_private_pools;
-    by_pool[{pool.first, pool.second}] = convert(*reserved);
+    by_pool[{pool._0, pool._1}] = convert(*reserved);
 #endif
   };
   Stats ours{};

@@ -1,12 +1,11 @@
 //! Checkpoints of private pools, for trees of CUDA graphs.
 
-use super::{Message, Status, guarded};
+use super::{Message, Pointer, Status, guarded};
 use crate::engine;
 use std::ffi::c_void;
-use vramscope::driver::Address;
 use vramscope::pool::{Checkpoint, PoolId};
 
-type EachAddress = extern "C" fn(*mut c_void, Address);
+type EachAddress = extern "C" fn(*mut c_void, Pointer);
 
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_private_checkpoint(

@@ -2,7 +2,7 @@
 
 use super::hooks::{Entry, Foreign, hooks, object_of};
 use super::recorder::{HistoryRecorder, Recording};
-use super::{AdapterError, Message, Status, guarded};
+use super::{AdapterError, Message, Note, Pointer, Status, StreamHandle, guarded};
 use crate::engine;
 use std::ffi::c_void;
 use vramscope::driver::Address;
@@ -11,9 +11,9 @@ use vramscope::pool::{Action, Change, Listener, Pool, PoolId, State};
 #[repr(C)]
 struct Segment {
     address: Address,
-    stream: u64,
+    stream: StreamHandle,
     pool: PoolId,
-    note: *mut c_void,
+    note: *const Note,
     device: i32,
     small: bool,
     paged: bool,
@@ -23,7 +23,7 @@ struct Segment {
 struct Block {
     size: u64,
     requested: u64,
-    note: *mut c_void,
+    note: *const Note,
     live: bool,
     active: bool,
 }
@@ -35,7 +35,7 @@ struct Visitor {
     segment: extern "C" fn(*mut c_void, &Segment),
     block: extern "C" fn(*mut c_void, &Block),
     entry: extern "C" fn(*mut c_void, &Entry),
-    annotation: extern "C" fn(*mut c_void, i32, *mut c_void),
+    annotation: extern "C" fn(*mut c_void, i32, *const Note),
 }
 
 /// Changes every device's recorder. A job that asks for none has none.
@@ -79,7 +79,7 @@ extern "C" fn vramscope_private_add_annotation(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn vramscope_private_annotate_block(address: Address, message: &mut Message) -> Status {
+extern "C" fn vramscope_private_annotate_block(address: Pointer, message: &mut Message) -> Status {
     guarded(message, || {
         let pool = &mut engine::device(engine::owner_of(address))?.pool;
         let change = pool.change_of(Action::Annotate, address).ok_or_else(|| {
@@ -94,8 +94,8 @@ extern "C" fn vramscope_private_annotate_block(address: Address, message: &mut M
 /// `visit` gets `context` and the note of the block at `address`, if it has one.
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_private_note_of_block(
-    address: Address,
-    visit: extern "C" fn(*mut c_void, *mut c_void),
+    address: Pointer,
+    visit: extern "C" fn(*mut c_void, *const Note),
     context: *mut c_void,
     message: &mut Message,
 ) -> Status {

@@ -1,5 +1,6 @@
 //! What the library asks of the adapter.
 
+use super::{Note, StreamHandle};
 use std::ffi::c_void;
 use std::sync::OnceLock;
 use vramscope::driver::Address;
@@ -31,22 +32,22 @@ pub struct Entry {
     device: i32,
     address: Address,
     size: u64,
-    stream: u64,
+    stream: StreamHandle,
     pool: PoolId,
-    note: *mut c_void,
+    note: *const Note,
     /// From when the block or segment was allocated.
-    first_note: *mut c_void,
+    first_note: *const Note,
 }
 
-pub fn object_of(note: Option<&Foreign>) -> *mut c_void {
-    note.map_or(std::ptr::null_mut(), |note| note.object)
+pub fn object_of(note: Option<&Foreign>) -> *const Note {
+    note.map_or(std::ptr::null(), |note| note.object.cast_const())
 }
 
 impl Entry {
     pub fn new(device: i32, change: Change, note: &Foreign, first: Option<&Foreign>) -> Self {
         let Change { action, address, size, stream, pool } = change;
         let (pool, note, first_note) =
-            (pool.unwrap_or(PoolId(0, 0)), note.object, object_of(first));
+            (pool.unwrap_or(PoolId(0, 0)), note.object.cast_const(), object_of(first));
         Self { action, device, address, size, stream, pool, note, first_note }
     }
 }

@@ -1,20 +1,21 @@
 //! Allocating, freeing, and the blocks in between.
 
 use super::hooks::hooks;
-use super::{AdapterError, Message, Status, guarded};
+use super::{AdapterError, Message, Pointer, Status, StreamHandle, guarded};
 use crate::engine::{self, Unusable, reentry};
 use crate::frames::workspace;
 use crate::frames::{Origin, PythonCaller};
 use crate::lifecycle::panic_guard::{self, Unreadable};
+use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use vramscope::device::{Device, DeviceError, Miss};
-use vramscope::driver::{Address, Stream};
+use vramscope::driver::Stream;
 use vramscope::track::{Caller, Context};
 
 /// A block that was handed out, taken back or refused, and the device's totals afterwards.
 #[repr(C)]
 pub struct Outcome {
-    address: Address,
+    address: Pointer,
     size: u64,
     allocated: u64,
     reserved: u64,
@@ -27,7 +28,7 @@ pub struct Outcome {
 
 impl Outcome {
     #[inline]
-    fn set(&mut self, index: i32, device: &Device, address: Address, size: u64) {
+    fn set(&mut self, index: i32, device: &Device, address: Pointer, size: u64) {
         let stats = device.pool.stats();
         (self.device, self.address, self.size) = (index, address, size);
         (self.allocated, self.reserved) = (stats.allocated_bytes.now(), stats.reserved_bytes.now());
@@ -38,15 +39,15 @@ impl Outcome {
 extern "C" fn vramscope_private_allocate(
     index: i32,
     size: u64,
-    stream: u64,
+    stream: StreamHandle,
     origin: Option<&Origin>,
-    return_address: usize,
+    return_address: *mut c_void,
     grad_mode: bool,
     outcome: &mut Outcome,
     message: &mut Message,
 ) -> Status {
     guarded(message, || {
-        let context = Context { workspace: workspace::contains(return_address), grad_mode };
+        let context = Context { workspace: workspace::contains(return_address.addr()), grad_mode };
         let found = panic_guard::allocating(
             outcome,
             |outcome| {
@@ -63,7 +64,7 @@ extern "C" fn vramscope_private_allocate(
 fn allocate_cached(
     index: i32,
     size: u64,
-    stream: u64,
+    stream: StreamHandle,
     caller: &impl Caller,
     outcome: &mut Outcome,
 ) -> Result<Result<(), Miss>, AdapterError> {
@@ -104,9 +105,9 @@ fn allocate_missed(index: i32, miss: Miss, outcome: &mut Outcome) -> Result<(), 
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_private_allocate_at(
     index: i32,
-    address: Address,
+    address: Pointer,
     size: u64,
-    stream: u64,
+    stream: StreamHandle,
     outcome: &mut Outcome,
     message: &mut Message,
 ) -> Status {
@@ -124,9 +125,9 @@ extern "C" fn vramscope_private_allocate_at(
 
 fn allocate_at(
     index: i32,
-    address: Address,
+    address: Pointer,
     size: u64,
-    stream: u64,
+    stream: StreamHandle,
     caller: &impl Caller,
     outcome: &mut Outcome,
 ) -> Result<(), AdapterError> {
@@ -139,7 +140,7 @@ fn allocate_at(
 
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_private_free(
-    address: Address,
+    address: Pointer,
     outcome: &mut Outcome,
     message: &mut Message,
 ) -> Status {
@@ -162,9 +163,9 @@ extern "C" fn vramscope_private_free(
 
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_private_record_stream(
-    address: Address,
+    address: Pointer,
     device: u32,
-    handle: u64,
+    handle: StreamHandle,
     message: &mut Message,
 ) -> Status {
     guarded(message, || {
@@ -176,8 +177,8 @@ extern "C" fn vramscope_private_record_stream(
 
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_private_segment_of(
-    address: Address,
-    start: &mut Address,
+    address: Pointer,
+    start: &mut Pointer,
     size: &mut u64,
     message: &mut Message,
 ) -> Status {

@@ -1,5 +1,5 @@
-//! The functions that the adapter calls, as `adapter/abi.h` declares them. The two are always
-//! built from one version, so this is not a public interface.
+//! The functions that the adapter calls, from which `build.rs` generates its header. The two are
+//! always built from one version, so this is not a public interface.
 //!
 //! No panic crosses this boundary. References stand for pointers that the adapter vouches for.
 
@@ -20,7 +20,14 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use vramscope::driver::{DriverError, cuda};
 use vramscope::pool::{PoolError, TieBreak};
 
-const MESSAGE_SIZE: usize = 1024;
+pub const MESSAGE_SIZE: usize = 1024;
+
+/// An address on a device, which C++ sees as `void*`.
+pub type Pointer = u64;
+/// A `cudaStream_t`, which C++ sees as `void*`.
+pub type StreamHandle = u64;
+/// The adapter's record of a moment: the time, and PyTorch's context. Only C++ looks inside.
+pub type Note = std::ffi::c_void;
 
 #[repr(i32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,8 +44,8 @@ pub enum Status {
 #[repr(C)]
 pub struct Message {
     /// A C string.
-    text: [MaybeUninit<u8>; MESSAGE_SIZE],
-    cuda_code: MaybeUninit<u32>,
+    text: [MaybeUninit<c_char>; MESSAGE_SIZE],
+    cuda_code: MaybeUninit<i32>,
 }
 
 struct AdapterError {
@@ -100,9 +107,9 @@ impl Message {
     fn fill(&mut self, AdapterError { status, text, cuda_code }: AdapterError) -> Status {
         let end = (0..MESSAGE_SIZE).rfind(|&end| text.is_char_boundary(end)).unwrap_or(0);
         for (slot, byte) in self.text.iter_mut().zip(text[..end].bytes().chain([0])) {
-            slot.write(byte);
+            slot.write(byte as c_char);
         }
-        self.cuda_code.write(cuda_code);
+        self.cuda_code.write(cuda_code as i32);
         status
     }
 }

@@ -1,17 +1,17 @@
 //! Private pools, and releasing the cache.
 
 use super::hooks::Foreign;
-use super::{Message, Status, guarded};
+use super::{Message, Pointer, Status, StreamHandle, guarded};
 use crate::engine::{self, reentry};
 use std::ffi::{CStr, c_char, c_void};
-use vramscope::driver::{Address, DriverError};
+use vramscope::driver::DriverError;
 use vramscope::pool::{Pool, PoolId, Upstream};
 
 #[repr(C)]
 pub struct Filter {
     closure: Foreign,
     /// 1 for yes, 0 for no, and negative if the closure threw.
-    call: extern "C" fn(*mut c_void, u64) -> i32,
+    call: extern "C" fn(*mut c_void, StreamHandle) -> i32,
 }
 
 impl Filter {
@@ -31,8 +31,8 @@ impl Filter {
 pub struct OwnAllocator {
     allocator: Foreign,
     /// Gives address 0 when it has no memory.
-    allocate: extern "C" fn(*mut c_void, u64, &mut Address) -> *const c_char,
-    release: extern "C" fn(*mut c_void, Address) -> *const c_char,
+    allocate: extern "C" fn(*mut c_void, u64, &mut Pointer) -> *const c_char,
+    release: extern "C" fn(*mut c_void, Pointer) -> *const c_char,
 }
 
 fn call_upstream(call: impl FnOnce() -> *const c_char) -> Result<(), DriverError> {
@@ -46,13 +46,13 @@ fn call_upstream(call: impl FnOnce() -> *const c_char) -> Result<(), DriverError
 }
 
 impl Upstream for OwnAllocator {
-    fn allocate(&mut self, size: u64) -> Result<Address, DriverError> {
+    fn allocate(&mut self, size: u64) -> Result<Pointer, DriverError> {
         let mut address = 0;
         call_upstream(|| (self.allocate)(self.allocator.object, size, &mut address))?;
         if address == 0 { Err(DriverError::OutOfMemory) } else { Ok(address) }
     }
 
-    fn release(&mut self, address: Address) -> Result<(), DriverError> {
+    fn release(&mut self, address: Pointer) -> Result<(), DriverError> {
         call_upstream(|| (self.release)(self.allocator.object, address))
     }
 }

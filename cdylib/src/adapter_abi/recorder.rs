@@ -8,7 +8,7 @@ use std::sync::Arc;
 use vramscope::driver::Address;
 use vramscope::pool::{Action, Change, Listener};
 
-type Note = Arc<Foreign>;
+type SharedNote = Arc<Foreign>;
 
 /// Keeps the latest `capacity` items.
 pub struct Ring<T> {
@@ -53,12 +53,12 @@ pub struct HistoryRecorder {
     hooks: Hooks,
     recording: Recording,
     pub has_trackers: bool,
-    entries: Ring<(Change, Note, Option<Note>)>,
+    entries: Ring<(Change, SharedNote, Option<SharedNote>)>,
     /// From `record_function` and the like.
     pub annotations: Ring<Foreign>,
     /// The notes from when each active block, and each segment, was allocated.
-    blocks: FxHashMap<Address, Note>,
-    segments: FxHashMap<Address, Note>,
+    blocks: FxHashMap<Address, SharedNote>,
+    segments: FxHashMap<Address, SharedNote>,
 }
 
 impl HistoryRecorder {

@@ -1,13 +1,12 @@
 //! Other processes and other devices.
 
-use super::{Message, Status, guarded};
+use super::{Message, Pointer, Status, guarded};
 use crate::engine;
 use crate::sync::lock;
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
-use std::ffi::c_void;
+use std::ffi::{c_char, c_void};
 use std::sync::Mutex;
-use vramscope::driver::Address;
 use vramscope::driver::cuda::Import;
 
 /// CUDA opens a handle once in a process, so imports are counted.
@@ -23,16 +22,16 @@ static IMPORTS: Mutex<Imports> =
 /// `take` gets `context` and the handle's bytes.
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_private_export(
-    address: Address,
+    address: Pointer,
     offset: &mut i64,
-    take: extern "C" fn(*mut c_void, *const u8, usize),
+    take: extern "C" fn(*mut c_void, *const c_char, usize),
     context: *mut c_void,
     message: &mut Message,
 ) -> Status {
     guarded(message, || {
         let shared = engine::device(engine::owner_of(address))?.pool.share(address)?;
         *offset = shared.offset as i64;
-        take(context, shared.handle.as_ptr(), shared.handle.len());
+        take(context, shared.handle.as_ptr().cast(), shared.handle.len());
         Ok(())
     })
 }
@@ -42,13 +41,13 @@ extern "C" fn vramscope_private_export(
 #[unsafe(no_mangle)]
 unsafe extern "C" fn vramscope_private_open_import(
     device: u32,
-    handle: *const u8,
+    handle: *const c_char,
     length: usize,
-    address: &mut Address,
+    address: &mut Pointer,
     message: &mut Message,
 ) -> Status {
     // SAFETY: the caller's promise.
-    let handle = unsafe { std::slice::from_raw_parts(handle, length) };
+    let handle = unsafe { std::slice::from_raw_parts(handle.cast::<u8>(), length) };
     guarded(message, || {
         let Imports { by_handle, peers } = &mut *lock(&IMPORTS);
         let peers: Vec<_> =
@@ -66,12 +65,12 @@ unsafe extern "C" fn vramscope_private_open_import(
 /// `handle` must point to `length` bytes.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn vramscope_private_close_import(
-    handle: *const u8,
+    handle: *const c_char,
     length: usize,
     message: &mut Message,
 ) -> Status {
     // SAFETY: the caller's promise.
-    let handle = unsafe { std::slice::from_raw_parts(handle, length) };
+    let handle = unsafe { std::slice::from_raw_parts(handle.cast::<u8>(), length) };
     guarded(message, || {
         // The lock is kept while closing, or the handle could be opened twice.
         let mut imports = lock(&IMPORTS);

@@ -1,13 +1,14 @@
 //! The adapter's sources travel inside the library, so that the two cannot disagree.
 
-macro_rules! sources {
-    ($($name:literal),*) => {
-        &[$(($name, include_str!(concat!("../../adapter/", $name)))),*]
-    };
+macro_rules! with_header {
+    ($($name:literal),*) => {&[
+        ("abi.h", include_str!(concat!(env!("OUT_DIR"), "/abi.h"))),
+        $(($name, include_str!(concat!("../../adapter/", $name)))),*
+    ]};
 }
 
-pub const SOURCES: &[(&str, &str)] = sources![
-    "abi.h",
+/// The name and the text of each file. `build.rs` generates the first.
+pub const SOURCES: &[(&str, &str)] = with_header![
     "versions.h",
     "support.h",
     "backward.h",

@@ -1,6 +1,6 @@
 //! Statistics and limits.
 
-use super::{Message, Status, guarded};
+use super::{Message, Status, StreamHandle, guarded};
 use crate::engine;
 use std::collections::BTreeMap;
 use std::ffi::c_void;
@@ -30,7 +30,7 @@ extern "C" fn vramscope_private_stats(
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_private_paged_bytes(
     index: i32,
-    each_stream: extern "C" fn(*mut c_void, u64, u64),
+    each_stream: extern "C" fn(*mut c_void, StreamHandle, u64),
     context: *mut c_void,
     message: &mut Message,
 ) -> Status {
