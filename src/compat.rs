@@ -2,8 +2,12 @@
 //!
 //! Each module here is re-exported whole by the module of the same name, and is hidden from the
 //! documentation. Unit tests are built without this file, so the crate itself cannot rely on it.
-
 #![allow(missing_docs)]
+
+use crate::diagnose::Failure;
+use crate::pool::{Pool, PoolId, Refusal, Upstream};
+use crate::report::{Report, Sources};
+use crate::track::{Position, SiteId, Tracker};
 
 pub mod root {
     pub use crate::{load as reading, render::html as page, render::text as views};
@@ -18,9 +22,7 @@ pub mod track {
 }
 
 pub mod diagnose {
-    use crate::diagnose::Failure;
-    use crate::pool::{Pool, Refusal};
-    use crate::track::{SiteId, Tracker};
+    use super::*;
 
     pub fn failure(pool: &mut Pool, tracker: &Tracker, refusal: &Refusal, site: SiteId) -> Failure {
         let card = crate::device::card_at(refusal, pool);
@@ -48,22 +50,30 @@ pub mod snapshot {
     pub use crate::track::roles::role;
 }
 
-/// Defines a hidden method that calls its successor.
-macro_rules! renamed {
-    ($type:ty, $old:ident($self:ident: $receiver:ty $(, $name:ident: $of:ty)*) -> $result:ty, $new:ident) => {
-        impl $type {
-            #[doc(hidden)]
-            pub fn $old($self: $receiver $(, $name: $of)*) -> $result {
-                $self.$new($($name),*)
-            }
-        }
-    };
+impl Pool {
+    #[doc(hidden)]
+    pub fn retain_supplied_pool(&mut self, id: PoolId, upstream: Box<dyn Upstream>) {
+        self.retain_upstream_pool(id, upstream)
+    }
 }
 
-use crate::pool::{Pool, PoolId, Upstream};
-use crate::{render::text::View, report::Report, report::Sources, track::Position};
+impl Position {
+    #[doc(hidden)]
+    pub fn lane(&self) -> u32 {
+        self.entry_point()
+    }
+}
 
-renamed!(Pool, retain_supplied_pool(self: &mut Self, id: PoolId, from: Box<dyn Upstream>) -> (), retain_upstream_pool);
-renamed!(Position, lane(self: &Self) -> u32, entry_point);
-renamed!(Sources, illustrate(self: &mut Self, report: &mut Report) -> (), add_excerpts);
-renamed!(View, story(self: &Self) -> String, signature);
+impl Sources {
+    #[doc(hidden)]
+    pub fn illustrate(&mut self, report: &mut Report) {
+        self.add_excerpts(report)
+    }
+}
+
+impl crate::render::text::View {
+    #[doc(hidden)]
+    pub fn story(&self) -> String {
+        self.signature()
+    }
+}

@@ -2,13 +2,12 @@
 
 use crate::exit::{CommandResult, FAILED, Stop};
 use crate::installation::Installation;
-use crate::output::show;
+use crate::layout::show;
 use crate::probe::{Answer, Answers, PyTorch};
 use clap::Args;
 use serde::Deserialize;
 use std::path::Path;
-use vramscope::driver::DriverError;
-use vramscope::driver::cuda;
+use vramscope::driver::{DriverError, cuda};
 use vramscope::render::text::{Style, wide};
 use vramscope::settings;
 use vramscope::settings::{DriverChoice, Settings};

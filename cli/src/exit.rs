@@ -1,7 +1,7 @@
 //! How a command ends: its exit code, and the reason for it.
 
+use crate::layout::printable;
 use std::path::Path;
-use vramscope::render::text::{Style, printable};
 
 pub const FAILED: i32 = 1;
 pub const USAGE_ERROR: i32 = 2;
@@ -15,9 +15,10 @@ pub type CommandResult = Result<(), Stop>;
 impl Stop {
     /// The name and the reason may both hold text from the job.
     pub fn at(path: &Path, why: impl std::fmt::Display) -> Self {
-        let [path, why] = [path.display().to_string(), why.to_string()]
-            .map(|it| printable(&it, Style::of_locale()));
-        Self(FAILED, format!("{path}: {why}"))
+        Self(
+            FAILED,
+            format!("{}: {}", printable(&path.to_string_lossy()), printable(&why.to_string())),
+        )
     }
 }
 

@@ -1,9 +1,14 @@
 //! Tables, paragraphs and JSON on standard output.
 
-use crate::output::show;
+use std::io::{self, Write};
 use vramscope::render::text::{self, Style, wide};
 use vramscope::replay::Fit;
 use vramscope::units::{MIB, grouped};
+
+/// Prints a line. Unlike `println!`, it does not panic on a closed pipe.
+pub fn show(line: &str) {
+    let _ = writeln!(io::stdout(), "{line}");
+}
 
 /// Names and reasons come from files, and must not steer the terminal.
 pub fn printable(text: &str) -> String {

@@ -3,9 +3,9 @@
 
 // The layers, lowest first. Each imports only those above it in this list.
 mod installation;
+mod layout;
 mod exit;
 mod output;
-mod layout;
 mod probe;
 mod job;
 mod source;

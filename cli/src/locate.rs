@@ -2,7 +2,7 @@
 
 use crate::exit::{CommandResult, FAILED, Stop};
 use crate::installation::Installation;
-use crate::output::show;
+use crate::layout::show;
 use clap::{Args, ValueEnum};
 
 #[derive(Args)]

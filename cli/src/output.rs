@@ -131,8 +131,3 @@ impl<W: Write> Write for FirstError<W> {
         self.note(result)
     }
 }
-
-/// Prints a line. Unlike `println!`, it does not panic on a closed pipe.
-pub fn show(line: &str) {
-    let _ = writeln!(io::stdout(), "{line}");
-}

@@ -36,8 +36,7 @@ pub struct Errors {
 }
 
 impl Errors {
-    pub(super) fn push(&mut self, mut failure: Failure, site: SiteId, pool: &Pool) {
-        failure.time = Some(crate::units::now());
+    pub(super) fn push(&mut self, failure: Failure, site: SiteId, pool: &Pool) {
         let map = SegmentMap::of(pool, failure.step, true);
         // A job that meets the same error at every step has shown how much work lies between two.
         // Half will do, since block sizes vary with the cache.

@@ -13,7 +13,7 @@ pub(super) fn out_of_memory(
     name: DeviceName,
     refusal: &Refusal,
     usage: Usage,
-    reason: Option<&Finding>,
+    reason: Option<Finding>,
 ) -> String {
     let card = match name {
         DeviceName::Cuda(index) => format!("GPU {index}"),

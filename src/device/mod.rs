@@ -5,7 +5,6 @@
 #![forbid(unsafe_code)]
 
 mod errors;
-mod import;
 mod message;
 mod recording;
 mod suspects;
@@ -20,7 +19,7 @@ pub use suspects::Suspect;
 pub(crate) use watch::SEARCHED_SITES;
 pub use watch::{Alerts, News, Watch};
 
-use crate::diagnose::{Failure, Holders, SegmentMap};
+use crate::diagnose::{Failure, Finding, Holders, SegmentMap};
 use crate::driver::{Address, Card};
 use crate::pool::{Allocation, Checkpoint, JobEvent, Pool, PoolError, Refusal, Tag};
 use crate::track::{Caller, Signal, SiteId, Tracker};
@@ -30,6 +29,19 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 pub enum DeviceName {
     Cuda(u32),
     Host,
+}
+
+impl DeviceName {
+    /// The device that a file names. Any name that no device has stands for `cuda:0`.
+    pub(crate) fn parse(name: &str) -> Self {
+        let index = name.strip_prefix("cuda:").and_then(|index| index.parse().ok());
+        if name == "host" { Self::Host } else { Self::Cuda(index.unwrap_or(0)) }
+    }
+
+    /// CUDA's number for the device, or 0 for the host.
+    pub fn index(self) -> u32 {
+        if let Self::Cuda(index) = self { index } else { 0 }
+    }
 }
 
 impl std::fmt::Display for DeviceName {
@@ -149,7 +161,7 @@ impl Device {
         stream: u64,
         caller: &impl Caller,
     ) -> Result<Result<Allocation, Miss>, PoolError> {
-        let tag = self.request(size, caller);
+        let tag = self.note_request(size, caller);
         let block = self.pool.allocate_cached(size, stream, tag)?;
         let miss = Miss { size, stream, site: SiteId(tag.site) };
         Ok(block.inspect(|block| self.note_allocation(block)).ok_or(miss))
@@ -162,12 +174,15 @@ impl Device {
         if let Some(notice) = self.pool.take_notice() {
             self.tracking(|history, _| history.watch.say(notice));
         }
-        match result {
-            Ok(block) => {
-                self.note_allocation(&block);
-                Ok(block)
+        match result.inspect(|block| self.note_allocation(block)) {
+            Ok(block) => Ok(block),
+            Err(PoolError::OutOfMemory(refusal)) => {
+                let reason =
+                    self.note_refusal(&refusal, miss.site, Some(crate::units::now()), false);
+                let message =
+                    message::out_of_memory(self.name, &refusal, self.pool.usage(), reason);
+                Err(DeviceError::OutOfMemory { message, refusal })
             }
-            Err(PoolError::OutOfMemory(refusal)) => Err(self.explain(refusal, miss.site)),
             Err(other) => Err(other.into()),
         }
     }
@@ -180,7 +195,7 @@ impl Device {
         stream: u64,
         caller: &impl Caller,
     ) -> Result<Allocation, PoolError> {
-        let tag = self.request(size, caller);
+        let tag = self.note_request(size, caller);
         self.pool
             .allocate_at(address, size, stream, tag)
             .inspect(|block| self.note_allocation(block))
@@ -199,7 +214,7 @@ impl Device {
     }
 
     #[inline(always)]
-    fn request(&mut self, size: u64, caller: &impl Caller) -> Tag {
+    pub(crate) fn note_request(&mut self, size: u64, caller: &impl Caller) -> Tag {
         if !self.used {
             self.used = true;
             self.tracking(|history, _| history.watch.announce(News::Grave));
@@ -213,7 +228,7 @@ impl Device {
     }
 
     #[inline(always)]
-    fn note_allocation(&mut self, block: &Allocation) {
+    pub(crate) fn note_allocation(&mut self, block: &Allocation) {
         self.tracking(|History { tracker, errors, watch, .. }, pool| {
             tracker.allocated(block, pool);
             if errors.note_success(SiteId(block.tag.site), block.size, tracker.clock().now().steps)
@@ -223,29 +238,37 @@ impl Device {
         });
     }
 
+    /// Diagnoses and keeps an error that came at `time`, and returns the finding behind its verdict.
+    /// `starts_late` says that the tracker missed the job's start.
     #[cold]
-    fn explain(&mut self, refusal: Box<Refusal>, site: SiteId) -> DeviceError {
-        let reason = self.tracking(|History { tracker, errors, holders, watch, .. }, pool| {
-            let card = card_at(&refusal, pool);
-            let failure = Failure::new(pool, card, tracker, &refusal, site, false);
+    pub(crate) fn note_refusal(
+        &mut self,
+        refusal: &Refusal,
+        site: SiteId,
+        time: Option<f64>,
+        starts_late: bool,
+    ) -> Option<Finding> {
+        self.tracking(|History { tracker, errors, holders, watch, .. }, pool| {
+            let card = card_at(refusal, pool);
+            let mut failure = Failure::new(pool, card, tracker, refusal, site, starts_late);
+            failure.time = time;
             let reason = failure.findings(tracker, holders).swap_remove(0);
             watch.suspect(failure.suspects().into_iter(), errors.count() == 0);
             errors.push(failure, site, pool);
             tracker.refused();
             watch.announce(News::Grave);
             reason
-        });
-
-        let message =
-            message::out_of_memory(self.name, &refusal, self.pool.usage(), reason.as_ref());
-        DeviceError::OutOfMemory { message, refusal }
+        })
     }
 
     #[inline]
     pub fn free(&mut self, address: Address) -> Result<Allocation, PoolError> {
-        let block = self.pool.free(address)?;
-        self.tracking(|history, _| history.tracker.freed(&block));
-        Ok(block)
+        self.pool.free(address).inspect(|block| self.note_free(block))
+    }
+
+    #[inline(always)]
+    pub(crate) fn note_free(&mut self, block: &Allocation) {
+        self.tracking(|history, _| history.tracker.freed(block));
     }
 
     pub fn signal(&mut self, signal: &Signal) {

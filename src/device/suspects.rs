@@ -51,9 +51,7 @@ impl Device {
     /// Notes what holds a site's blocks. A search that cannot tell does not erase one that could.
     pub fn set_holder(&mut self, site: SiteId, holder: Holder) {
         self.tracking(|history, _| {
-            if holder.kind != crate::diagnose::HolderKind::Unknown
-                || !history.holders.contains_key(&site)
-            {
+            if holder.is_known() || !history.holders.contains_key(&site) {
                 history.holders.insert(site, holder);
                 history.watch.announce(News::Plain);
             }

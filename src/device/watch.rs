@@ -2,7 +2,7 @@
 //! holds the memory.
 
 use super::DeviceName;
-use crate::diagnose::{self, CardLedger, Finding, HolderKind, Holders, Leak};
+use crate::diagnose::{self, CardLedger, Finding, Holders, Leak};
 use crate::pool::Pool;
 use crate::track::{Amount, SiteId, Surge, Tracker};
 use crate::units::{count, grouped, size, two_figures};
@@ -128,9 +128,7 @@ impl Watch {
     }
 
     fn is_news(&self, leak: &Leak, holders: &Holders) -> bool {
-        let holder = |leak: &Leak| {
-            holders.get(&leak.site).filter(|holder| holder.kind != HolderKind::Unknown)
-        };
+        let holder = |leak: &Leak| holders.get(&leak.site).filter(|it| it.is_known());
         let is_covered = |old: &Leak| {
             old.site == leak.site || holder(old).is_some() && holder(old) == holder(leak)
         };

@@ -4,9 +4,10 @@ use super::stack::Stack;
 use crate::track::{Amount, Holding, Ledger, Outlier, SiteId, Tracker, Work};
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
+    #[default]
     Healthy,
     Leak,
     Garbage,
@@ -40,10 +41,11 @@ impl Verdict {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
     /// Blocks that outlive steps and do no harm.
+    #[default]
     Survivor,
     #[serde(untagged)]
     Problem(Verdict),
@@ -103,6 +105,13 @@ pub struct Holder {
     /// The fix for this kind of holder, which becomes the finding's advice.
     #[serde(skip)]
     pub advice: String,
+}
+
+impl Holder {
+    /// Whether the search found out anything.
+    pub fn is_known(&self) -> bool {
+        self.kind != HolderKind::Unknown
+    }
 }
 
 pub type Holders = rustc_hash::FxHashMap<SiteId, Holder>;
@@ -169,7 +178,7 @@ pub struct Growth {
     pub steps_until_full: Option<u64>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Finding {
     pub kind: Kind,
     pub summary: String,
@@ -199,20 +208,12 @@ impl Finding {
             shares.map(|&(site, amount)| Share::new(site, amount, tracker)).collect();
         Self {
             kind,
-            summary: String::new(),
             bytes: sites.iter().map(|(_, amount)| amount.bytes).sum(),
             blocks: sites.iter().map(|(_, amount)| amount.blocks).sum(),
-            bytes_per_step: None,
             stack: shares.first().map(|share| share.stack.clone()).unwrap_or_default(),
-            holder: None,
-            advice: String::new(),
-            purpose: shares
-                .first()
-                .map_or(Purpose::Other, |share| Purpose::of(share.site, tracker)),
-            age: None,
-            growth: None,
-            outlier: None,
+            purpose: sites.first().map_or(Purpose::Other, |top| Purpose::of(top.0, tracker)),
             sites: shares,
+            ..Self::default()
         }
     }
 

@@ -85,8 +85,7 @@ fn total_rate(leaks: &[Leak]) -> f64 {
 
 /// Lines that leak together: into one holder or, where that is not known, in the same steps.
 pub fn groups(leaks: &[Leak], holders: &Holders) -> Vec<Vec<Leak>> {
-    let holder =
-        |leak: &Leak| holders.get(&leak.site).filter(|holder| holder.kind != HolderKind::Unknown);
+    let holder = |leak: &Leak| holders.get(&leak.site).filter(|it| it.is_known());
     let mut groups: Vec<Vec<Leak>> = Vec::new();
     for leak in leaks {
         let belongs = |group: &&mut Vec<Leak>| match holder(leak) {

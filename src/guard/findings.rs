@@ -3,7 +3,7 @@
 use super::verdict::{Claims, Leaked};
 use super::{Group, Scopes};
 use crate::device::Device;
-use crate::diagnose::{Finding, Holder, HolderKind, Kind, Purpose, Share, Stack, Verdict};
+use crate::diagnose::{Finding, Holder, Kind, Purpose, Share, Stack, Verdict};
 use crate::report::{DeviceFinding, Process, Report, Sources};
 use crate::track::SiteId;
 use crate::units::{count, rate, size};
@@ -17,7 +17,7 @@ impl Device {
         let mut by_holder: Vec<(Option<Holder>, Vec<_>)> = Vec::new();
         for (group, leaked) in self.leaks(id, claims)? {
             let holder = self.scope(id)?.holders.get(&group).cloned();
-            let is_known = holder.as_ref().is_some_and(|it| it.kind != HolderKind::Unknown);
+            let is_known = holder.as_ref().is_some_and(Holder::is_known);
             let joins = |other: &Option<Holder>| *other == holder && (is_known || holder.is_none());
             match by_holder.iter_mut().find(|(other, _)| joins(other)) {
                 Some((_, leaks)) => leaks.push((group, leaked)),
@@ -57,10 +57,8 @@ impl Device {
             advice: holder.as_ref().map_or(ADVICE, |holder| &holder.advice).into(),
             holder,
             purpose: site.map_or(Purpose::Other, |site| Purpose::of(site, tracker)),
-            age: None,
-            growth: None,
-            outlier: None,
             sites,
+            ..Finding::default()
         })
     }
 

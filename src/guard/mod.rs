@@ -14,7 +14,7 @@ pub use findings::report;
 pub use verdict::{Claim, Claims};
 
 use crate::device::Device;
-use crate::diagnose::{Holder, HolderKind};
+use crate::diagnose::Holder;
 use crate::driver::Address;
 use crate::pool::{Action, Change, Listener};
 use crate::track::{Caller, SiteId, Stacks, Work};
@@ -177,10 +177,8 @@ impl Device {
 
     /// A search that cannot tell does not erase one that could.
     pub fn set_scope_holder(&mut self, id: u64, group: Group, holder: Holder) {
-        let is_known = holder.kind != HolderKind::Unknown;
-        if let Some(scope) =
-            self.scope(id).filter(|it| is_known || !it.holders.contains_key(&group))
-        {
+        let is_news = |it: &&mut Scope| holder.is_known() || !it.holders.contains_key(&group);
+        if let Some(scope) = self.scope(id).filter(is_news) {
             scope.holders.insert(group, holder);
         }
     }

@@ -6,10 +6,13 @@ use crate::driver::{Address, Card, Driver, DriverError, Event, Pager, Stream};
 use crate::pool::import::Owner;
 use crate::pool::{Policy, Pool, Refusal, Tag, TieBreak};
 use crate::report::{DeviceReport, Origin, Process, Report, Sources};
-use crate::trace::Room;
+use crate::trace::{Header, MAX_LIVE, Room};
 use crate::track::{Caller, Signal, SiteId};
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
+
+/// A file that has more than this reserved on one device is refused.
+pub const MAX_RESERVED: u64 = 4 * MAX_LIVE;
 
 /// It grants every request, since the job's were granted, and describes the card as it is told to.
 struct ReplayDriver {
@@ -57,7 +60,13 @@ pub struct ReplayDevice {
     /// Whether the job was under way when the file's history began.
     pub starts_late: bool,
     card: Arc<Mutex<Option<Card>>>,
-    error_times: Vec<Option<f64>>,
+}
+
+/// For a trace with no header.
+impl Default for ReplayDevice {
+    fn default() -> Self {
+        Self::new(DeviceName::Cuda(0), Policy::default(), Header::default().tie_break())
+    }
 }
 
 impl ReplayDevice {
@@ -67,7 +76,7 @@ impl ReplayDevice {
         let model = ModelDriver::prompt(super::ROOMY);
         let driver = Box::new(ReplayDriver { card: card.clone(), next: 1 << 52, model });
         let device = Device::new(name, Pool::new(0, driver, policy, tie_break));
-        Self { device, room: None, starts_late: false, card, error_times: Vec::new() }
+        Self { device, room: None, starts_late: false, card }
     }
 
     pub fn reserved(&self) -> u64 {
@@ -87,7 +96,9 @@ impl ReplayDevice {
 
     pub fn request(&mut self, size: u64, caller: &impl Caller) -> Tag {
         self.set_room(self.room);
-        self.device.import_request(size, caller)
+        let tag = self.device.note_request(size, caller);
+        self.device.take_alerts();
+        tag
     }
 
     pub fn signal(&mut self, signal: &Signal) {
@@ -107,20 +118,13 @@ impl ReplayDevice {
             limit: self.device.pool.limit(),
             rejected: false,
         };
-        self.device.import_refusal(&refusal, site, self.starts_late);
-        self.error_times.push(time);
+        self.device.note_refusal(&refusal, site, time, self.starts_late);
     }
 
     pub fn report(&mut self) -> DeviceReport {
         self.set_room(self.room);
         self.device.finish();
-        let mut report = DeviceReport::new(&mut self.device);
-        // The first half of the errors that are kept are the earliest, and the rest the latest.
-        let (kept, all) = (report.errors.len(), self.error_times.len());
-        for (at, entry) in report.errors.iter_mut().enumerate() {
-            entry.failure.time = self.error_times[if at < kept / 2 { at } else { all - kept + at }];
-        }
-        report
+        DeviceReport::new(&mut self.device)
     }
 }
 

@@ -15,6 +15,6 @@ pub use report::report;
 pub use smallest_card::{Fit, smallest_card};
 pub use whatif::{ROOMY, Run, replay};
 
-pub(crate) use device::{ReplayDevice, add_excerpts, report_of};
+pub(crate) use device::{MAX_RESERVED, ReplayDevice, add_excerpts, report_of};
 pub(crate) use log::Log;
 pub(crate) use report::replay_trace;

@@ -2,7 +2,7 @@
 //! released segments and what it had to wait for.
 
 use super::ROOMY;
-use super::device::ReplayDevice;
+use super::device::{MAX_RESERVED, ReplayDevice};
 use super::log::Log;
 use crate::device::DeviceName;
 use crate::diagnose::Holder;
@@ -20,11 +20,11 @@ use rustc_hash::FxHashMap;
 
 /// Only the size of pages depends on it.
 const UNKNOWN_CARD: u64 = 80 * GIB;
-const MAX_RESERVED: u64 = 4 * MAX_LIVE;
 const MAX_REQUEST: u64 = 1 << 60;
 /// Diagnosing an error costs a visit to every block, and a report keeps only those at each end.
 pub const ERRORS_AT_EACH_END: u64 = 64;
 
+#[derive(Default)]
 pub struct TraceReplayer {
     pub target: ReplayDevice,
     pub definitions: Definitions,
@@ -53,35 +53,12 @@ pub struct TraceReplayer {
 impl TraceReplayer {
     /// `room` is for a trace that has no notes. With `logs`, the pool gets a [`Log`].
     pub fn new(room: Option<Room>, logs: bool) -> Self {
-        let header = Header::default();
-        let mut target =
-            ReplayDevice::new(DeviceName::Cuda(0), Policy::default(), header.tie_break());
-        target.room = room;
+        let mut replayer = Self::default();
+        replayer.target.room = room;
         if logs {
-            target.device.pool.add_listener(Box::new(Log::default()));
+            replayer.target.device.pool.add_listener(Box::new(Log::default()));
         }
-        let (definitions, streams, pools, live, pending, released) = Default::default();
-        let (reusable, next, free_bytes, has_notes) = Default::default();
-        let [allocations, errors, pools_ever, time] = [0; 4];
-        Self {
-            target,
-            definitions,
-            has_notes,
-            allocations,
-            errors,
-            errors_in_all: None,
-            events: 0,
-            streams,
-            pools,
-            pools_ever,
-            live,
-            pending,
-            reusable,
-            released,
-            next,
-            free_bytes,
-            time,
-        }
+        replayer
     }
 
     pub fn begin_event(&mut self) {
@@ -164,10 +141,7 @@ impl Sink for TraceReplayer {
         if self.events > 0 || self.has_notes {
             return;
         }
-        let name = match header.device.strip_prefix("cuda:") {
-            None if header.device == "host" => DeviceName::Host,
-            index => DeviceName::Cuda(index.and_then(|it| it.parse().ok()).unwrap_or(0)),
-        };
+        let name = DeviceName::parse(&header.device);
         let policy = Settings::default().with(&header.settings).unwrap_or_default().policy;
         let mut target =
             ReplayDevice::new(name, Policy { reject_above: None, ..policy }, header.tie_break());
@@ -191,7 +165,7 @@ impl Sink for TraceReplayer {
         let block = (request.size > 0).then(|| self.place_in_pool(request.size, owner, tag));
         let block =
             block.transpose().map_err(|error| format!("block {id} has no place: {error}"))?;
-        block.inspect(|block| self.target.device.import_block(block));
+        block.inspect(|block| self.target.device.note_allocation(block));
         self.allocations += u64::from(block.is_some());
         self.live.insert(id, block.map(|block| (block.address, false)));
         Ok(())
@@ -230,7 +204,7 @@ impl Sink for TraceReplayer {
         let Some((address, is_shared)) = block else { return Ok(()) };
         let device = &mut self.target.device;
         let (block, held) = device.pool.begin_wait(address).map_err(|error| error.to_string())?;
-        device.import_free(&block);
+        device.note_free(&block);
         match is_shared && self.has_notes {
             true => _ = self.pending.insert(id, held),
             false => device.pool.end_wait(held),

@@ -52,7 +52,7 @@ pub struct DeviceFinding {
     pub finding: Finding,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Report {
     pub format: u32,
     pub vramscope: String,
@@ -91,21 +91,10 @@ impl Report {
         findings.sort_by(|(a, first), (b, second)| {
             a.cmp(b).then(weight(&second.finding).total_cmp(&weight(&first.finding)))
         });
-        let report = Self {
-            format: FORMAT,
-            vramscope: env!("CARGO_PKG_VERSION").into(),
-            origin: Origin::Job,
-            running: false,
-            written: None,
-            excerpts: Vec::new(),
-            verdict: Verdict::Healthy,
-            summary: String::new(),
-            findings: findings.into_iter().map(|(_, finding)| finding).collect(),
-            notes,
-            process,
-            devices,
-        };
-        report.summarised()
+        let findings = findings.into_iter().map(|(_, finding)| finding).collect();
+        let (format, vramscope) = (FORMAT, env!("CARGO_PKG_VERSION").into());
+        Self { format, vramscope, notes, process, findings, devices, ..Self::default() }
+            .summarised()
     }
 
     /// The report as if the process had used no other device. `None` if it has none of that name.

@@ -75,6 +75,19 @@ pub fn choose(
     anchored(chosen.with(asked.unwrap_or_default())?).map(Some)
 }
 
+/// The settings of a program that has loaded the library. That is what asks for vramscope, so no
+/// variable needs to name the backend. One that names another backend is meant for that.
+pub fn for_library() -> Result<Settings, SettingsError> {
+    let mut chosen = Settings::default();
+    for name in [INHERITED].into_iter().chain(VARIABLES) {
+        let Some(value) = variable(name)? else { continue };
+        if super::backend(&value).map_err(within(name))?.is_none_or(|it| it.contains(BACKEND)) {
+            chosen = chosen.with(&value).map_err(within(name))?;
+        }
+    }
+    Ok(chosen)
+}
+
 /// Fixes `report_dir` now, since jobs change their working directory.
 pub fn anchored(mut settings: Settings) -> Result<Settings, SettingsError> {
     let folder = &settings.report_dir;

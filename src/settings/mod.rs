@@ -8,7 +8,7 @@ mod syntax;
 mod values;
 
 pub use driver_choice::uses_cuda;
-pub use environment::{INHERITED, VARIABLES, anchored, choose, environment};
+pub use environment::{INHERITED, VARIABLES, anchored, choose, environment, for_library};
 pub use run_name::{RUN, run_name};
 pub use syntax::quote;
 

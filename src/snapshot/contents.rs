@@ -8,7 +8,7 @@ use crate::trace::MAX_LIVE;
 use crate::units::size;
 use std::collections::BTreeMap;
 
-const MAX_DEVICES: u64 = 1024;
+pub const MAX_DEVICES: u64 = 1024;
 /// No address is this high. Blocks that fit nowhere else are put there.
 pub const BEYOND: u64 = 1 << 62;
 /// The key under which an export carries the report that it was made with.
@@ -85,7 +85,7 @@ impl<'a> ContentsReader<'a> {
         let (mut blocks, mut left) = (Vec::new(), size);
         for block in self.list(field("blocks").ok_or_else(|| lacks("blocks"))?, "blocks")? {
             let at = block
-                .of(ValueKind::FileBlock)
+                .of(ValueKind::Block)
                 .ok_or_else(|| damaged("a block has no size or state"))?;
             let block = values.blocks[at as usize];
             let rest = left.checked_sub(block.size);
@@ -104,7 +104,7 @@ impl<'a> ContentsReader<'a> {
         let values = self.values;
         for entry in self.list(entries, "a device's history")? {
             let at = match entry.thing() {
-                (ValueKind::HistoryEntry, at) => at,
+                (ValueKind::Entry, at) => at,
                 (ValueKind::Other, _) => continue,
                 _ => return Err(damaged("an entry of the history has no action, addr or size")),
             };

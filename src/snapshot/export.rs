@@ -1,7 +1,7 @@
 //! Writing a snapshot that PyTorch's viewer opens.
 
 use super::SnapshotError;
-use super::contents::OWN_KEY;
+use super::contents::{MAX_DEVICES, OWN_KEY};
 use super::values::ACTIONS;
 use super::writing::{Memo, Pickler};
 use crate::device::DeviceName;
@@ -15,7 +15,6 @@ use rustc_hash::FxHashMap;
 use std::io::{self, Write};
 use std::path::Path;
 
-const MAX_DEVICES: u32 = 1024;
 /// Stands for the site of a block that has none.
 const NO_SITE: u32 = u32::MAX;
 
@@ -41,10 +40,7 @@ pub fn export_trace(
             device.history().into_iter().flat_map(|it| it.tracker.stacks().lines(SiteId(site)));
         lines.map(Line::of).collect()
     };
-    let index = match device.name {
-        DeviceName::Cuda(index) if index < MAX_DEVICES => index,
-        _ => 0,
-    };
+    let index = index_of(device.name);
     let segments = device.pool.segments().collect();
     write(&[ExportedDevice { index, segments, history, stack: Box::new(stack) }], &report, out)
 }
@@ -54,12 +50,11 @@ pub fn export_report(report: &Report, out: &mut dyn Write) -> Result<(), Snapsho
     let mut parts = Vec::new();
     for device in &report.devices {
         let (table, Some(map)) = (&device.table, &device.table.map) else { continue };
-        let index = device.name.strip_prefix("cuda:").and_then(|index| index.parse().ok());
         let stack =
             |site| table.sites.get(site as usize).map_or(Vec::new(), |it| table.stack(it).0);
         let mut segments: Vec<_> = map.segments.iter().map(view_of).collect();
         segments.sort_by_key(|segment| segment.address);
-        let index = index.filter(|&index| index < MAX_DEVICES).unwrap_or(0);
+        let index = index_of(DeviceName::parse(&device.name));
         parts.push(ExportedDevice {
             index,
             segments,
@@ -73,6 +68,11 @@ pub fn export_report(report: &Report, out: &mut dyn Write) -> Result<(), Snapsho
         ));
     }
     write(&parts, report, out)
+}
+
+/// A number that no reader would take becomes 0.
+fn index_of(name: DeviceName) -> u32 {
+    if u64::from(name.index()) < MAX_DEVICES { name.index() } else { 0 }
 }
 
 /// A stretch of many blocks becomes one of each state.

@@ -8,7 +8,7 @@ use super::values::{HistoryEntry, Values};
 use crate::driver::Address;
 use crate::pool::import::{ImportedLayout, Owner};
 use crate::pool::{Action, State, Tag};
-use crate::replay::{ROOMY, ReplayDevice};
+use crate::replay::{MAX_RESERVED, ROOMY, ReplayDevice};
 use crate::trace::{Calls, MAX_LIVE, Room};
 use crate::track::{Models, Signal, SiteId};
 use crate::units::{MIB, size};
@@ -16,7 +16,6 @@ use rustc_hash::FxHashMap;
 
 /// A report keeps this many errors from each end. Each costs a visit to every block.
 const ERRORS_AT_EACH_END: usize = 4;
-const MAX_RESERVED: u64 = 4 * MAX_LIVE;
 const MAX_OWNERS: usize = 1 << 12;
 
 pub struct SnapshotReplayer<'a> {
@@ -156,7 +155,7 @@ impl SnapshotReplayer<'_> {
                 self.state.layout.place(&mut self.target.device.pool, range, requested, tag, false);
         }
         if let Some(block) = block {
-            self.target.device.import_block(&block);
+            self.target.device.note_allocation(&block);
             self.state.blocks.insert(address, (block.address, block.size, true));
         }
         Ok(())
@@ -168,7 +167,7 @@ impl SnapshotReplayer<'_> {
         if std::mem::take(is_live)
             && let Ok((block, _)) = device.pool.begin_wait(range.0)
         {
-            device.import_free(&block);
+            device.note_free(&block);
         }
         if is_reusable {
             self.state.blocks.remove(&address);

@@ -16,7 +16,7 @@ const PLAIN_WORKSPACE: u64 = 8 * MIB + 128 * KIB;
 /// Its size on later cards, and that of cuBLASLt's.
 const OTHER_WORKSPACES: [u64; 2] = [32 * MIB, MIB];
 /// A pattern that comes less often than this is within one call.
-const FEWEST_CALLS: usize = 8;
+const MIN_CALLS: usize = 8;
 const MAX_LAYERS: usize = 128;
 
 #[derive(Clone, Copy)]
@@ -106,7 +106,7 @@ fn tell_layers_apart(requests: &mut [FileRequest], callers: &Callers) {
 /// The shortest period of all but the last few items, if it comes often enough. Those are the
 /// first in time, and a first call does things that no later one does.
 fn period(items: &[u32]) -> Option<usize> {
-    let items = &items[..items.len() - items.len() / FEWEST_CALLS];
+    let items = &items[..items.len() - items.len() / MIN_CALLS];
     // For each prefix, the longest shorter one that it ends with.
     let mut borders = vec![0u32; items.len()];
     for at in 1..items.len() {
@@ -117,5 +117,5 @@ fn period(items: &[u32]) -> Option<usize> {
         borders[at] = border as u32 + u32::from(items[at] == items[border]);
     }
     let period = items.len() - *borders.last()? as usize;
-    (items.len() / period >= FEWEST_CALLS - 1).then_some(period)
+    (items.len() / period >= MIN_CALLS - 1).then_some(period)
 }

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 
 /// A history may contradict itself this often, and once more for each hundred entries.
-const SLIPS: usize = 4;
+const MAX_CONTRADICTIONS: usize = 4;
 
 /// By start, each with its end. None overlap.
 #[derive(Default)]
@@ -67,7 +67,7 @@ impl<'a> Start<'a> {
 
     fn given(device: &DeviceContents, history: &'a [u32], values: &Values) -> Self {
         let entries = || history.iter().map(|&at| &values.entries[at as usize]);
-        let (mut states, mut blocks, mut slips) = (FxHashMap::default(), Vec::new(), 0);
+        let (mut states, mut blocks, mut contradictions) = (FxHashMap::default(), Vec::new(), 0);
         for &HistoryEntry { action, address, size: requested, stream, .. } in entries() {
             let now = match action {
                 Action::Allocate => State::Live,
@@ -81,8 +81,8 @@ impl<'a> Start<'a> {
                     let block = FileBlock { size: 0, requested, state: State::Live, stack: 0 };
                     blocks.push((address, stream, block))
                 }
-                (Some(State::Free), State::Pending) => slips += 1,
-                (Some(before), _) if before == now => slips += 1,
+                (Some(State::Free), State::Pending) => contradictions += 1,
+                (Some(before), _) if before == now => contradictions += 1,
                 _ => {}
             }
         }
@@ -114,7 +114,7 @@ impl<'a> Start<'a> {
         }
         Self {
             history,
-            is_contradictory: slips > SLIPS + history.len() / 100,
+            is_contradictory: contradictions > MAX_CONTRADICTIONS + history.len() / 100,
             has_completions: entries().any(|entry| entry.action == Action::FreeCompleted),
             segments,
             last_segments,

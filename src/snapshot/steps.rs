@@ -5,7 +5,7 @@ use crate::pool::Action;
 use rustc_hash::FxHashMap;
 
 /// A size must come round this often to mark steps.
-const FEWEST: usize = 4;
+const MIN_STEPS: usize = 4;
 /// The annotations that come once a step, the more telling first.
 const MARKS: [(&str, &str); 2] = [("ProfilerStep#", "START"), ("Optimizer.step#", "END")];
 
@@ -45,7 +45,7 @@ pub fn by_times<'a>(entries: impl Iterator<Item = &'a HistoryEntry>, times: &[u6
             places.push(at);
         }
     }
-    if places.len() < FEWEST { Vec::new() } else { places }
+    if places.len() < MIN_STEPS { Vec::new() } else { places }
 }
 
 /// Likewise, by the pair of successive sizes that comes round most often at even intervals.
@@ -62,7 +62,7 @@ pub fn by_sizes<'a>(entries: impl Iterator<Item = &'a HistoryEntry>) -> Vec<usiz
         let usual: usize = gaps.iter().filter(|gap| 10 * gap.abs_diff(median) <= median).sum();
         10 * usual >= 8 * (turns[turns.len() - 1] - turns[0]) && 2 * usual >= requests.len()
     };
-    let candidates = turns.values().filter(|turns| turns.len() >= FEWEST).filter(is_even);
+    let candidates = turns.values().filter(|turns| turns.len() >= MIN_STEPS).filter(is_even);
     let best = candidates.max_by_key(|turns| (turns.len(), std::cmp::Reverse(turns[0])));
     best.into_iter().flatten().skip(1).map(|&turn| requests[turn].0).collect()
 }

@@ -22,8 +22,8 @@ pub enum ValueKind {
     Pair,
     Frame,
     Stack,
-    FileBlock,
-    HistoryEntry,
+    Block,
+    Entry,
     /// Only in the memo: a container that is still being filled.
     Open,
 }
@@ -214,7 +214,7 @@ impl Values {
                 pool: field("pool_id").and_then(|pool| pool.of(ValueKind::Pair)),
             };
             self.entries.push(entry);
-            return Some((ValueKind::HistoryEntry, self.entries.len() as u32 - 1));
+            return Some((ValueKind::Entry, self.entries.len() as u32 - 1));
         }
         if let Some(state) = field("state").and_then(|state| self.text(state)) {
             let state = match state {
@@ -234,7 +234,7 @@ impl Values {
                 state,
                 stack,
             });
-            return Some((ValueKind::FileBlock, self.blocks.len() as u32 - 1));
+            return Some((ValueKind::Block, self.blocks.len() as u32 - 1));
         }
         let (file, name) =
             (field("filename")?.of(ValueKind::Text)?, field("name")?.of(ValueKind::Text)?);

@@ -1,18 +1,9 @@
 //! The stacks of a file, and callers that stand for them.
 
 use crate::diagnose::HolderKind;
-use crate::track::{Caller, Context, Frame, Function, Models, Role};
+use crate::track::{Caller, Context, Frame, Function, Models};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
-
-const ROLES: [(&str, Role); 6] = [
-    ("model", Role::Model),
-    ("backward", Role::Backward),
-    ("optimizer", Role::Optimizer),
-    ("closure", Role::Closure),
-    ("loader", Role::Loader),
-    ("parameters", Role::Parameters),
-];
 
 /// A function's number, a line, and the offset that orders the calls within the function.
 pub type FrameDef = [u32; 3];
@@ -39,22 +30,10 @@ pub struct HolderDef {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Definition {
-    Function { file: String, name: String, role: String, library: bool },
+    Function(Function),
     Call(CallDef),
     Phase(String),
     Holder(HolderDef),
-}
-
-impl Definition {
-    pub fn of(function: &Function) -> Self {
-        let Function { file, name, role, library } = function.clone();
-        let role = ROLES.iter().find(|(_, known)| *known == role).map_or("plain", |(name, _)| name);
-        Self::Function { file, name, role: role.into(), library }
-    }
-}
-
-pub fn role_named(name: &str) -> Role {
-    ROLES.iter().find(|(known, _)| *known == name).map_or(Role::Plain, |&(_, role)| role)
 }
 
 /// The item with this number, counting from 1.

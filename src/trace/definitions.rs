@@ -1,6 +1,6 @@
 //! Reading a trace's definitions: the functions, stacks, phases and holders that notes refer to.
 
-use super::calls::{Calls, Definition, HolderDef, role_named};
+use super::calls::{Calls, Definition, HolderDef};
 use super::interner::{MAX_DEPTH, MAX_FRAMES};
 use super::reading::Checked;
 use crate::track::Function;
@@ -29,9 +29,9 @@ impl Definitions {
         let lines = lines.split(|&byte| byte == b'\n').filter(|line| !line.is_empty());
         for definition in lines.filter_map(|line| serde_json::from_slice(line).ok()) {
             match definition {
-                Definition::Function { file, name, role, library } => {
-                    let (file, name, role) = (cut(file), cut(name), role_named(&role));
-                    self.calls.functions.push(Function { file, name, role, library }.into())
+                Definition::Function(it) => {
+                    let function = Function { file: cut(it.file), name: cut(it.name), ..it };
+                    self.calls.functions.push(function.into())
                 }
                 Definition::Call(call) if call.frames.len() + call.inner.len() > MAX_DEPTH => {
                     self.calls.calls.push(Default::default())

@@ -59,7 +59,7 @@ impl Interner {
     fn point(&mut self, function: &Function, line: u32, offset: u32) -> FrameDef {
         if !self.functions.contains_key(function) && self.frames < MAX_FRAMES {
             self.functions.insert(function.clone(), self.functions.len() as u32 + 1);
-            self.fresh.push(Definition::of(function));
+            self.fresh.push(Definition::Function(function.clone()));
         }
         [self.functions.get(function).copied().unwrap_or(0), line, offset]
     }

@@ -4,7 +4,7 @@
 //! takes over. Positions are ordered as the program runs, so a job that reaches an earlier one has
 //! gone round a loop.
 
-use super::stack::{Frame, Role};
+use super::{Frame, Role};
 use std::sync::Arc;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

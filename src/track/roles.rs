@@ -2,7 +2,7 @@
 //!
 //! Running jobs, snapshots and the holder search all judge by these tables.
 
-use super::stack::{Function, Role};
+use serde::{Deserialize, Serialize};
 
 /// Where Python's installers put packages.
 const PACKAGE_FOLDERS: [&str; 2] = ["/site-packages/", "/dist-packages/"];
@@ -14,6 +14,34 @@ const NATIVE_PARTS: [&str; 5] = ["/libtorch", "/libc10", "/libstdc++", "/libffi"
 const NATIVE_PREFIXES: [&str; 4] = ["/usr/include/", "/usr/lib", "/usr/local/cuda", "/lib"];
 /// Templates and inline functions of these are compiled into the user's own program.
 const NAMESPACES: [&str; 6] = ["std::", "__gnu_cxx::", "at::", "c10::", "torch::", "__libc_"];
+
+/// What a function means to the framework, as told by whoever reads the stack.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    /// Calls a model or one of its layers.
+    Model = 1,
+    Backward,
+    Optimizer,
+    /// The job's own code, called back by an optimizer.
+    Closure,
+    /// Fetches a batch.
+    Loader,
+    /// Creates or moves parameters.
+    Parameters,
+    /// Anything else, and any role that a newer trace names.
+    #[serde(other)]
+    Plain = 0,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Function {
+    pub file: String,
+    pub name: String,
+    pub role: Role,
+    /// Whether it is installed code rather than the user's own.
+    pub library: bool,
+}
 
 /// What a Python function means to the framework. `in_torch` is its file's path within PyTorch.
 pub fn role(in_torch: Option<&str>, name: &str) -> Role {

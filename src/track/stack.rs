@@ -1,6 +1,7 @@
 //! Call stacks, interned. A stack is one index in a tree of source lines.
 
 use super::position::{Point, Position, Work};
+use super::roles::{Function, Role};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use std::hash::BuildHasher;
 use std::sync::Arc;
@@ -15,31 +16,6 @@ const REMAINDER_DEPTH: usize = 8;
 const MAX_REMAINDERS: usize = 1 << 10;
 const MAX_CACHED_CALLS: usize = 1 << 17;
 const MAX_CACHED_POINTS: usize = 1 << 22;
-
-/// What a function means to the framework, as told by whoever reads the stack.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Role {
-    Plain,
-    /// Calls a model or one of its layers.
-    Model,
-    Backward,
-    Optimizer,
-    /// The job's own code, called back by an optimizer.
-    Closure,
-    /// Fetches a batch.
-    Loader,
-    /// Creates or moves parameters.
-    Parameters,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Function {
-    pub file: String,
-    pub name: String,
-    pub role: Role,
-    /// Whether it is installed code rather than the user's own.
-    pub library: bool,
-}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Frame {

@@ -2,7 +2,7 @@
 
 use super::hooks::{Entry, Foreign, hooks, object_of};
 use super::recorder::{HistoryRecorder, Recording};
-use super::{AdapterError, Message, Note, Pointer, Status, StreamHandle, guarded};
+use super::{AdapterError, Message, Note, Pointer, Status, StreamHandle, guarded, with_pool};
 use crate::engine;
 use std::ffi::c_void;
 use vramscope::driver::Address;
@@ -70,11 +70,10 @@ extern "C" fn vramscope_private_add_annotation(
     note: Foreign,
     message: &mut Message,
 ) -> Status {
-    guarded(message, || {
-        if let Some(recorder) = engine::device(index)?.pool.listener::<HistoryRecorder>() {
+    with_pool(index, message, |pool| {
+        if let Some(recorder) = pool.listener::<HistoryRecorder>() {
             recorder.annotations.push(note);
         }
-        Ok(())
     })
 }
 
@@ -116,8 +115,7 @@ extern "C" fn vramscope_private_snapshot(
     visitor: &Visitor,
     message: &mut Message,
 ) -> Status {
-    guarded(message, || {
-        let pool = &mut engine::device(index)?.pool;
+    with_pool(index, message, |pool| {
         let only = Some(only).filter(|&only| only != PoolId(0, 0));
         let size = visit_segments(pool, index, only, visitor);
         if let Some(recorder) = pool.listener::<HistoryRecorder>() {
@@ -134,7 +132,6 @@ extern "C" fn vramscope_private_snapshot(
                 pool: only,
             });
         }
-        Ok(())
     })
 }
 

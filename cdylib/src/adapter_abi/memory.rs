@@ -3,8 +3,7 @@
 use super::hooks::hooks;
 use super::{AdapterError, Message, Pointer, Status, StreamHandle, guarded};
 use crate::engine::{self, Unusable, reentry};
-use crate::frames::workspace;
-use crate::frames::{Origin, PythonCaller};
+use crate::frames::{Origin, PythonCaller, workspace};
 use crate::lifecycle::panic_guard::{self, Unreadable};
 use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};

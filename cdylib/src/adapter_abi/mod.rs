@@ -18,7 +18,7 @@ use std::ffi::{CStr, c_char};
 use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use vramscope::driver::{DriverError, cuda};
-use vramscope::pool::{PoolError, TieBreak};
+use vramscope::pool::{Pool, PoolError, TieBreak};
 
 pub const MESSAGE_SIZE: usize = 1024;
 
@@ -100,6 +100,11 @@ fn guarded(message: &mut Message, work: impl FnOnce() -> Result<(), AdapterError
         Ok(Err(failure)) => message.fill(failure),
         Err(_) => message.fill(Unusable::Broken.into()),
     }
+}
+
+/// As [`guarded`], for work on one device's pool that cannot fail.
+fn with_pool(index: i32, message: &mut Message, work: impl FnOnce(&mut Pool)) -> Status {
+    guarded(message, || Ok(engine::device(index).map(|mut device| work(&mut device.pool))?))
 }
 
 impl Message {

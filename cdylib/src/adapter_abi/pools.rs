@@ -1,11 +1,11 @@
 //! Private pools, and releasing the cache.
 
 use super::hooks::Foreign;
-use super::{Message, Pointer, Status, StreamHandle, guarded};
+use super::{Message, Pointer, Status, StreamHandle, guarded, with_pool};
 use crate::engine::{self, reentry};
 use std::ffi::{CStr, c_char, c_void};
 use vramscope::driver::DriverError;
-use vramscope::pool::{Pool, PoolId, Upstream};
+use vramscope::pool::{PoolId, Upstream};
 
 #[repr(C)]
 pub struct Filter {
@@ -57,10 +57,6 @@ impl Upstream for OwnAllocator {
     }
 }
 
-fn change(index: i32, message: &mut Message, change: impl FnOnce(&mut Pool)) -> Status {
-    guarded(message, || Ok(engine::device(index).map(|mut device| change(&mut device.pool))?))
-}
-
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_private_begin_capture(
     index: i32,
@@ -68,11 +64,8 @@ extern "C" fn vramscope_private_begin_capture(
     filter: Filter,
     message: &mut Message,
 ) -> Status {
-    guarded(message, || {
-        Ok(engine::device(index)?
-            .pool
-            .begin_capture(pool, Box::new(move |stream| filter.accepts(stream)))?)
-    })
+    let filter = Box::new(move |stream| filter.accepts(stream));
+    guarded(message, || Ok(engine::device(index)?.pool.begin_capture(pool, filter)?))
 }
 
 #[unsafe(no_mangle)]
@@ -90,7 +83,7 @@ extern "C" fn vramscope_private_mark_capture(
     under_way: bool,
     message: &mut Message,
 ) -> Status {
-    change(index, message, |pool| pool.mark_capture(under_way))
+    with_pool(index, message, |pool| pool.mark_capture(under_way))
 }
 
 #[unsafe(no_mangle)]
@@ -112,7 +105,7 @@ extern "C" fn vramscope_private_retain_pool(
     pool: PoolId,
     message: &mut Message,
 ) -> Status {
-    change(index, message, |device| device.retain_pool(pool))
+    with_pool(index, message, |device| device.retain_pool(pool))
 }
 
 #[unsafe(no_mangle)]
@@ -122,7 +115,7 @@ extern "C" fn vramscope_private_retain_supplied_pool(
     allocator: OwnAllocator,
     message: &mut Message,
 ) -> Status {
-    change(index, message, |device| device.retain_upstream_pool(pool, Box::new(allocator)))
+    with_pool(index, message, |device| device.retain_upstream_pool(pool, Box::new(allocator)))
 }
 
 #[unsafe(no_mangle)]
@@ -133,7 +126,7 @@ extern "C" fn vramscope_private_lend_when_full(
     early: bool,
     message: &mut Message,
 ) -> Status {
-    change(index, message, |device| {
+    with_pool(index, message, |device| {
         device.lend_when_full(pool, lends);
         device.borrow_last(!early);
     })
@@ -145,7 +138,7 @@ extern "C" fn vramscope_private_never_split(
     pool: PoolId,
     message: &mut Message,
 ) -> Status {
-    change(index, message, |device| device.never_split(pool))
+    with_pool(index, message, |device| device.never_split(pool))
 }
 
 #[unsafe(no_mangle)]

@@ -1,10 +1,10 @@
 //! Statistics and limits.
 
-use super::{Message, Status, StreamHandle, guarded};
+use super::{Message, Status, StreamHandle, guarded, with_pool};
 use crate::engine;
 use std::collections::BTreeMap;
 use std::ffi::c_void;
-use vramscope::pool::{BySize, PoolId, Stats};
+use vramscope::pool::{BySize, Pool, PoolId, Stats};
 
 type EachPool = extern "C" fn(*mut c_void, PoolId, &BySize);
 
@@ -18,11 +18,9 @@ extern "C" fn vramscope_private_stats(
     context: *mut c_void,
     message: &mut Message,
 ) -> Status {
-    guarded(message, || {
-        let pool = &engine::device(index)?.pool;
+    with_pool(index, message, |pool| {
         (*stats, *max_split_size) = (*pool.stats(), pool.policy().max_split_size);
         pool.reserved_by_pool().iter().for_each(|(&id, reserved)| each_pool(context, id, reserved));
-        Ok(())
     })
 }
 
@@ -34,19 +32,18 @@ extern "C" fn vramscope_private_paged_bytes(
     context: *mut c_void,
     message: &mut Message,
 ) -> Status {
-    guarded(message, || {
+    with_pool(index, message, |pool| {
         let mut by_stream = BTreeMap::new();
-        for view in engine::device(index)?.pool.segments().filter(|view| view.paged) {
+        for view in pool.segments().filter(|view| view.paged) {
             *by_stream.entry(view.stream).or_default() += view.size;
         }
         by_stream.into_iter().for_each(|(stream, bytes)| each_stream(context, stream, bytes));
-        Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_private_reset_peak_stats(index: i32, message: &mut Message) -> Status {
-    guarded(message, || Ok(engine::device(index).map(|mut device| device.pool.reset_peak_stats())?))
+    with_pool(index, message, Pool::reset_peak_stats)
 }
 
 #[unsafe(no_mangle)]
@@ -54,9 +51,7 @@ extern "C" fn vramscope_private_reset_accumulated_stats(
     index: i32,
     message: &mut Message,
 ) -> Status {
-    guarded(message, || {
-        Ok(engine::device(index).map(|mut device| device.pool.reset_accumulated_stats())?)
-    })
+    with_pool(index, message, Pool::reset_accumulated_stats)
 }
 
 /// Raises `largest` to the largest free block. 0 stands for the card's free memory.
@@ -80,7 +75,7 @@ extern "C" fn vramscope_private_fraction(
     fraction: &mut f64,
     message: &mut Message,
 ) -> Status {
-    guarded(message, || Ok(engine::device(index).map(|device| *fraction = device.pool.fraction())?))
+    with_pool(index, message, |pool| *fraction = pool.fraction())
 }
 
 #[unsafe(no_mangle)]

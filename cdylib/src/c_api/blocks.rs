@@ -3,13 +3,11 @@
 //! The pool is told of captures by the adapter. Here nobody tells it, so a block that a capturing
 //! stream uses is held back: an event recorded there could never be queried.
 
-use super::lock;
-use super::{ApiError, Status};
+use super::{ApiError, Status, lock};
 use crate::engine;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use std::sync::Mutex;
-use vramscope::driver::cuda;
-use vramscope::driver::{Address, DriverError, Stream};
+use vramscope::driver::{Address, DriverError, Stream, cuda};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Reuse {

@@ -7,8 +7,7 @@ use crate::frames::{self, Client, NativeStack, PythonCaller};
 use crate::lifecycle::panic_guard::{self, Unreadable};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use vramscope::device::DeviceName;
-use vramscope::driver::cuda;
-use vramscope::driver::{Address, PER_THREAD_STREAM, Stream};
+use vramscope::driver::{Address, PER_THREAD_STREAM, Stream, cuda};
 use vramscope::track::{Caller, Context};
 
 /// `cudaStreamLegacy`.

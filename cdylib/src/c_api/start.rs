@@ -6,25 +6,9 @@ use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use vramscope::driver::cuda;
 use vramscope::pool::TieBreak;
-use vramscope::settings::{self, BACKEND, DriverChoice, Settings, SettingsError};
+use vramscope::settings::{self, DriverChoice, Settings, SettingsError};
 
 static STARTED_HERE: AtomicBool = AtomicBool::new(false);
-
-/// Loading the library is what asks for vramscope, so no variable needs to name the backend. One
-/// that names another backend is meant for that.
-fn from_environment() -> Result<Settings, SettingsError> {
-    let mut chosen = Settings::default();
-    for name in [settings::INHERITED].into_iter().chain(settings::VARIABLES) {
-        let within = |why: String| SettingsError(format!("in {name}, {why}"));
-        let Some(value) = std::env::var_os(name) else { continue };
-        let value = value.to_str().ok_or_else(|| within("the text is not valid UTF-8".into()))?;
-        let backend = settings::backend(value).map_err(|error| within(error.0))?;
-        if backend.is_none_or(|backend| backend.contains(BACKEND)) {
-            chosen = chosen.with(value).map_err(|error| within(error.0))?;
-        }
-    }
-    settings::anchored(in_whole_segments(chosen)?)
-}
 
 /// The settings in force, which are read from the environment if there are none yet.
 pub fn settings() -> Result<Settings, SettingsError> {
@@ -32,7 +16,7 @@ pub fn settings() -> Result<Settings, SettingsError> {
     if let Some(settings) = engine::settings() {
         return Ok(settings);
     }
-    let settings = from_environment()?;
+    let settings = settings::anchored(in_whole_segments(settings::for_library()?)?)?;
     FIRST.call_once(|| {
         frames::follow(&settings);
         engine::configure(settings.clone(), settings::run_name());

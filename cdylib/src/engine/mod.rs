@@ -18,10 +18,9 @@ use std::mem::discriminant;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use vramscope::device::{Device, DeviceName};
-use vramscope::driver::Counted;
 use vramscope::driver::cuda::CudaDriver;
 use vramscope::driver::host::HostDriver;
-use vramscope::driver::{Address, Driver};
+use vramscope::driver::{Address, Counted, Driver};
 use vramscope::pool::{Pool, PoolError, TieBreak};
 use vramscope::settings::{Settings, SettingsError};
 use vramscope::track::Signal;
@@ -117,9 +116,13 @@ pub fn start(cuda_devices: Option<u32>, tie_break: TieBreak) -> Result<bool, Poo
     let setup =
         guard.as_ref().ok_or_else(|| PoolError::Misuse("vramscope is not installed".into()))?;
     let Setup { settings, early_signals, .. } = setup;
-    let device = |name, index, driver: Box<dyn Driver>| {
-        let mut device =
-            Device::new(name, Pool::new(index, driver, settings.policy.clone(), tie_break));
+    let device = |name: DeviceName| {
+        let driver = match name {
+            DeviceName::Cuda(index) => cuda_driver(index),
+            DeviceName::Host => Box::new(HostDriver::new(settings.host_capacity)),
+        };
+        let pool = Pool::new(name.index(), driver, settings.policy.clone(), tie_break);
+        let mut device = Device::new(name, pool);
         device.pool.set_registry(|device, start, is_held| OWNERS.register(device, start, is_held));
         device.pool.set_fraction(settings.memory_fraction)?;
         early_signals.iter().for_each(|signal| device.signal(signal));
@@ -128,14 +131,9 @@ pub fn start(cuda_devices: Option<u32>, tie_break: TieBreak) -> Result<bool, Poo
         }
         Ok::<_, PoolError>(Mutex::new(device))
     };
-    let cuda = |index| device(DeviceName::Cuda(index), index, cuda_driver(index));
     let devices = match cuda_devices {
-        Some(count) => (0..count).map(cuda).collect::<Result<_, _>>()?,
-        None => Box::from([device(
-            DeviceName::Host,
-            0,
-            Box::new(HostDriver::new(settings.host_capacity)),
-        )?]),
+        Some(count) => (0..count).map(DeviceName::Cuda).map(device).collect::<Result<_, _>>()?,
+        None => Box::from([device(DeviceName::Host)?]),
     };
     TIE_BREAK.get_or_init(|| tie_break);
     Ok(DEVICES.set(devices).is_ok())

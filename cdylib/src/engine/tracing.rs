@@ -11,10 +11,7 @@ struct BesideReport(DeviceName);
 
 impl Destination for BesideReport {
     fn device(&self) -> u32 {
-        match self.0 {
-            DeviceName::Cuda(index) => index,
-            DeviceName::Host => 0,
-        }
+        self.0.index()
     }
 
     fn open(&mut self) -> io::Result<Opened> {

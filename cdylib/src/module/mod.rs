@@ -27,13 +27,7 @@ fn raise(error: SettingsError) -> PyErr {
 }
 
 fn holder(kind: &str, path: OsString, advice: String) -> Holder {
-    let kind = match kind {
-        "python" => HolderKind::Python,
-        "traceback" => HolderKind::Traceback,
-        "cycle" => HolderKind::Cycle,
-        "autograd" => HolderKind::Autograd,
-        _ => HolderKind::Unknown,
-    };
+    let kind = serde_json::from_value(kind.into()).unwrap_or(HolderKind::Unknown);
     Holder { kind, path: path.to_string_lossy().into_owned(), advice }
 }
 

@@ -4,7 +4,7 @@
 //! for reuse. One for a guest context is made for the occasion, since the guest may not last.
 
 use super::CudaDriver;
-use super::api::{Api, INVALID_HANDLE, NO_TIMING, NOT_READY, call};
+use super::api::{Api, INVALID_HANDLE, NO_TIMING, call};
 use super::context::{guest, on_device, within};
 use crate::driver::{DriverError, Event, PER_THREAD_STREAM, Stream};
 use cudarc::driver::sys::{CUcontext, CUevent, CUstream};
@@ -14,7 +14,7 @@ use std::ptr::null_mut;
 const LAST_DEFAULT_STREAM: u64 = PER_THREAD_STREAM;
 
 impl Event {
-    fn handles(&self) -> impl Iterator<Item = CUevent> {
+    pub(super) fn handles(&self) -> impl Iterator<Item = CUevent> {
         [self.handle, self.in_guest].into_iter().filter(|&at| at != 0).map(|at| at as CUevent)
     }
 }
@@ -58,20 +58,6 @@ impl CudaDriver {
             recorded => recorded.and_then(|()| guest_behind(stream))?,
         };
         guest.map_or(Ok(()), |guest| within(guest, |api| record(api, &mut event.in_guest, handle)))
-    }
-
-    pub(super) fn query_event(&mut self, event: &Event) -> Result<bool, DriverError> {
-        let query = |api: &Api| event.handles().try_for_each(|it| call!(api.cuEventQuery(it)));
-        match on_device(event.device, query) {
-            Err(DriverError::Call { code: NOT_READY, .. }) => Ok(false),
-            queried => queried.map(|()| true),
-        }
-    }
-
-    pub(super) fn wait_for_event(&mut self, event: &Event) -> Result<(), DriverError> {
-        on_device(event.device, |api| {
-            event.handles().try_for_each(|handle| call!(api.cuEventSynchronize(handle)))
-        })
     }
 
     pub(super) fn recycle_event(&mut self, Event { device, handle, in_guest }: Event) {

@@ -13,7 +13,7 @@ pub use events::is_capturing;
 pub use ipc::Import;
 
 use super::{Address, Card, Driver, DriverError, Event, Pager, Process, Stream, nvml};
-use api::call;
+use api::{Api, NOT_READY, call};
 use context::{on_device, primary, wait_for_guest};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
@@ -73,11 +73,16 @@ impl Driver for CudaDriver {
     }
 
     fn is_complete(&mut self, event: &Event) -> Result<bool, DriverError> {
-        self.query_event(event)
+        let query = |api: &Api| event.handles().try_for_each(|it| call!(api.cuEventQuery(it)));
+        match on_device(event.device, query) {
+            Err(DriverError::Call { code: NOT_READY, .. }) => Ok(false),
+            queried => queried.map(|()| true),
+        }
     }
 
     fn wait(&mut self, event: &Event) -> Result<(), DriverError> {
-        self.wait_for_event(event)
+        let wait = |api: &Api| event.handles().try_for_each(|it| call!(api.cuEventSynchronize(it)));
+        on_device(event.device, wait)
     }
 
     fn recycle(&mut self, event: Event) {

@@ -6,7 +6,7 @@ use std::ptr::with_exposed_provenance_mut as pointer;
 
 use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, PROT_NONE};
 
-use crate::files::Files;
+use crate::files::{Files, check};
 use crate::model::{ARENA, Effect, OWN_FILE, Place, Share, Span};
 
 const ANONYMOUS: c_int = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
@@ -85,8 +85,4 @@ fn replace(
     // SAFETY: the span lies inside the arena, which no Rust value uses.
     let mapped = unsafe { libc::mmap(start, span.len(), protection, flags, file, offset as i64) };
     check(mapped != libc::MAP_FAILED)
-}
-
-pub fn check(succeeded: bool) -> io::Result<()> {
-    if succeeded { Ok(()) } else { Err(io::Error::last_os_error()) }
 }

@@ -10,7 +10,6 @@ use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use crate::backing::check;
 use crate::model::{GRANULARITY, OWN_FILE, Place, Share};
 
 const LENGTH: u64 = 1 << 60;
@@ -90,4 +89,8 @@ fn reopen(process: &str, descriptor: c_int) -> io::Result<File> {
 
 fn ticket_position(offset: usize) -> u64 {
     LENGTH / 2 + (offset / GRANULARITY * 2 * WORD) as u64
+}
+
+pub fn check(succeeded: bool) -> io::Result<()> {
+    if succeeded { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
