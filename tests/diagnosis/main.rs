@@ -3,6 +3,7 @@
 mod generated;
 #[path = "../common/job.rs"]
 mod job;
+mod ranking;
 
 use job::{At, Job, line};
 use vramscope::diagnose::{Holder, HolderKind, Verdict};

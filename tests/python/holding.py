@@ -46,7 +46,7 @@ def weight():
     return torch.ones(8, requires_grad=True)
 
 
-def litter(site):
+def make_garbage(site):
     record = {"features": (site.one(),)}
     record["self"] = record
     return weakref.ref(record["features"][0])

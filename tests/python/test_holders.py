@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from holding import AMPLE, REGISTRY, Site, collector_off, litter, weight
+from holding import AMPLE, REGISTRY, Site, collector_off, make_garbage, weight
 from vramscope._holders import Group, _loose, _tensors, search
 from vramscope._versions import SEES_PACKED_TENSORS
 
@@ -164,9 +164,10 @@ def test_global():
     assert site.holder().path == "REGISTRY['all'], a list of 12 tensors, global in test_holders.py"
 
 
-def test_a_library_is_blamed_only_if_the_user_has_no_path(monkeypatch):
+@pytest.mark.parametrize("folder", ["/env/site-packages", "/tmp/torchinductor_me/ab"])
+def test_a_library_is_blamed_only_if_the_user_has_no_path(monkeypatch, folder):
     site, library = Site(), types.ModuleType("library")
-    library.__file__ = "/env/site-packages/library.py"
+    library.__file__ = f"{folder}/library.py"
     library.cache = site.many()
     monkeypatch.setitem(sys.modules, "library", library)
     assert site.holder().path == "cache, a list of 12 tensors, global in library"
@@ -344,7 +345,7 @@ def test_garbage_is_named_and_not_collected(frozen):
     site, collections_seen = Site(grad_mode=True), []
     if frozen:
         gc.freeze()
-    tensors = [litter(site) for _ in range(20)]
+    tensors = [make_garbage(site) for _ in range(20)]
     groups, thresholds = [site.group], gc.get_threshold()
     gc.callbacks.append(lambda *_: collections_seen.append(True))
     try:

@@ -12,7 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from holding import AMPLE, REGISTRY, Site, collector_off, litter, weight
+from holding import AMPLE, REGISTRY, Site, collector_off, make_garbage, weight
 from vramscope._holders import Group, _walk, search
 from vramscope._hooks import _search
 from vramscope._versions import SEES_PACKED_TENSORS
@@ -258,7 +258,7 @@ def test_garbage_is_found_beside_more_data_than_can_be_visited(monkeypatch):
     monkeypatch.setattr(_walk.Walk, "work_off_backlog", _walk.Walk.advance)
     site, dataset = Site(), [[index] for index in range(1000)]
     for _ in range(20):
-        litter(site)
+        make_garbage(site)
     garbage, absent = search([site.group, Group([1], True)], AMPLE)
     assert (garbage.kind, absent.kind) == ("cycle", "unknown")
     del dataset

@@ -86,3 +86,18 @@ fn the_page() {
         insta::assert_snapshot!(format!("page_{name}"), page_markup(&report));
     }
 }
+
+#[test]
+fn the_text_and_the_page_escape_the_same_characters() {
+    for (hidden, escape) in [
+        ('\x1b', r"\x1b"),
+        ('\u{202e}', r"\u202e"),
+        ('\u{fff9}', r"\ufff9"),
+        ('\u{e0041}', r"\U000e0041"),
+    ] {
+        let report = Report { notes: vec![format!("a{hidden}b")], ..reports::healthy() };
+        for shown in [text::brief(&report, "", Style::default()), page_markup(&report)] {
+            assert!(shown.contains(&format!("a{escape}b")) && !shown.contains(hidden), "{shown}");
+        }
+    }
+}

@@ -11,6 +11,12 @@ fn gzip(bytes: &[u8]) -> Vec<u8> {
     packer.finish().unwrap()
 }
 
+fn xz(bytes: &[u8]) -> Vec<u8> {
+    let mut packer = lzma_rust2::XzWriter::new(Vec::new(), Default::default()).unwrap();
+    packer.write_all(bytes).unwrap();
+    packer.finish().unwrap()
+}
+
 fn refusal(path: &Path) -> String {
     load::read(path, &mut |_, _| ()).unwrap_err().0
 }
@@ -32,7 +38,7 @@ fn a_report_reads_the_same_however_it_was_saved() {
     assert_eq!(serde_json::from_str::<Value>(&expected.1).unwrap(), report);
     let padded = format!("{}{pretty}\n\n", " \n".repeat(5000));
     let (little, big) = (utf16(u16::to_le_bytes), utf16(u16::to_be_bytes));
-    for bytes in [marked.as_bytes(), &little, &big, &gzip(&little), padded.as_bytes()] {
+    for bytes in [marked.as_bytes(), &little, &big, &gzip(&little), &xz(&big), padded.as_bytes()] {
         assert_eq!(outputs(bytes), expected);
     }
 }
@@ -51,6 +57,7 @@ fn a_bad_file_gets_its_cause() {
         ([&SAMPLE.as_bytes()[..900], &[0; 99]].concat(), "cut off"),
         (vec![0; 5000], "filled with zeros"),
         (gzip(SAMPLE.as_bytes())[..500].into(), "gzip data is cut off"),
+        (xz(SAMPLE.as_bytes())[..500].into(), "xz data is cut off"),
         (SAMPLE.repeat(2).into(), "not valid JSON: trailing characters at line 2"),
         (edited("\"format\":1", "\"format\":2"), "newer report format 2"),
         ("{\"format\":7,\"findings\":0}".into(), "newer report format 7"),
@@ -131,4 +138,17 @@ fn a_folder_means_its_latest_run() {
     let snapshots = ["rank0.pickle", "rank1.pickle.gz"].map(|it| save(&root.join("loose"), it, ""));
     save(root, "loose/config.json", "");
     assert_eq!(files(&root.join("loose")), (snapshots.into(), 1));
+}
+
+#[test]
+fn every_format_is_recognised_under_either_compression() {
+    let (folder, mut pickle) = (tempfile::tempdir().unwrap(), Vec::new());
+    let packed = &include_bytes!("../snapshots/leak-2.16.pickle.gz")[..];
+    flate2::read::GzDecoder::new(packed).read_to_end(&mut pickle).unwrap();
+    for plain in [SAMPLE.as_bytes(), include_bytes!("../traces/format1-notes.trace"), &pickle] {
+        let summaries = [plain.to_vec(), gzip(plain), xz(plain)].map(|bytes| {
+            load::read(&save(folder.path(), "file", bytes), &mut |_, _| ()).unwrap().report.summary
+        });
+        assert_eq!([&summaries[1], &summaries[2]], [&summaries[0]; 2]);
+    }
 }

@@ -6,6 +6,7 @@ mod input;
 #[allow(dead_code)]
 #[path = "../common/job.rs"]
 mod job;
+mod newer;
 mod ranks;
 mod text;
 

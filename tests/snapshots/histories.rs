@@ -108,7 +108,7 @@ fn skipped_actions_are_done_without_or_named() {
 }
 
 #[test]
-fn each_device_has_its_own_story() {
+fn each_device_has_its_own_report() {
     let [mut fine, mut leaky] = [0, 2 * MIB].map(|leak| Job::trained(leak).snapshot());
     let mut segments = fine["segments"].as_array().unwrap().clone();
     for segment in leaky["segments"].as_array_mut().unwrap() {

@@ -7,7 +7,7 @@ use vramscope::driver::Stream;
 use vramscope::pool::{JobEvent, Listener, Policy, Pool, PoolId, Tag};
 use vramscope::replay::ROOMY;
 use vramscope::trace::Op::{self, *};
-use vramscope::trace::Recorder;
+use vramscope::trace::{Destination, Opened, Recorder};
 use vramscope::units::MIB;
 
 pub const EVERY_KIND: [Op; 17] = [
@@ -127,4 +127,34 @@ fn a_hung_disk_holds_up_no_allocation() {
     let trace = read(disk.finish(pool, None)).unwrap();
     assert_eq!(trace.ops.len(), 1 << 21);
     assert_eq!(*disk.warnings.lock().unwrap(), ["the disk could not keep up with the job"]);
+}
+
+#[test]
+fn the_writer_takes_none_of_the_jobs_signals() {
+    /// The calling thread's blocked signals, as a bit for each.
+    fn blocked() -> u64 {
+        let status = std::fs::read_to_string("/proc/thread-self/status").unwrap();
+        let mask = status.lines().find_map(|line| line.strip_prefix("SigBlk:")).unwrap();
+        u64::from_str_radix(mask.trim(), 16).unwrap()
+    }
+    struct Spy(Disk, std::sync::mpsc::Sender<u64>);
+    impl Destination for Spy {
+        fn device(&self) -> u32 {
+            0
+        }
+        fn open(&mut self) -> std::io::Result<Opened> {
+            self.1.send(blocked()).unwrap();
+            self.0.open()
+        }
+        fn stopped(&mut self, _why: &str) {}
+    }
+    let (disk, before, (sender, masks)) = (Disk::default(), blocked(), std::sync::mpsc::channel());
+    let pool = &mut disk.pool(ROOMY, Policy::default());
+    Recorder::attach(pool, Box::new(Spy(disk.clone(), sender)));
+    take(pool, 1, 0);
+    let mask = masks.recv().unwrap();
+    for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGUSR1, libc::SIGALRM, libc::SIGCHLD] {
+        assert_eq!(mask >> (signal - 1) & 1, 1, "signal {signal}");
+    }
+    assert_eq!(blocked(), before);
 }

@@ -34,12 +34,12 @@ def build(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def c_program(build):
-    return build("plain.c", "cc", "-std=gnu99", "-g")
+    return build("c_api.c", "cc", "-std=gnu99", "-g")
 
 
 @pytest.fixture(scope="module")
 def shim(build):
-    return build("plain_shim.c", "cc", "-shared", "-fPIC")
+    return build("c_api_shim.c", "cc", "-shared", "-fPIC")
 
 
 @pytest.fixture
@@ -82,7 +82,7 @@ def test_a_c_program_finds_its_leak(program):
 
 
 def test_cpp_without_debug_information_or_step_marks(program, build):
-    built = build("plain.c", "c++", "-std=c++11", "-O1", "-fno-inline", "-xc++")
+    built = build("c_api.c", "c++", "-std=c++11", "-O1", "-fno-inline", "-xc++")
     report = program("unmarked", on="host", env=HOST, built=built).report
     assert (report["verdict"], report["devices"][0]["steps"]) == ("leak", 100)
     assert report["findings"][0]["stack"][0] == {
