@@ -1,24 +1,29 @@
-//! The out-of-memory errors of one device, and whether the job got over the latest.
+//! The out-of-memory errors of one device, and whether the job has recovered from the latest.
 
 use crate::diagnose::{CardLedger, Failure, SegmentMap};
 use crate::pool::{Pool, Refusal};
 use crate::track::SiteId;
 
-/// The first few errors and the latest few are kept.
+/// How many errors are kept. Half are the job's first, and half its latest.
 const MAX_KEPT: usize = 8;
-/// A caught error can be followed by one jump back without the job getting any further.
+/// How many steps after the failed one show that the job has recovered. One is too few: a caught
+/// error can be followed by a jump back that counts as a step without the job getting further.
 const STEPS_TO_RECOVER: u64 = 2;
 
+/// What is needed to judge whether the job has recovered from its latest error.
 struct LatestError {
     site: SiteId,
+    /// The bytes allocated since the error, at any site.
     bytes_since: u64,
-    /// Allocating this much shows that the job has gone on.
+    /// The job has recovered once `bytes_since` reaches this.
     enough: u64,
+    /// Whether the job has recovered.
     is_over: bool,
     map: SegmentMap,
 }
 
-/// The card as a refused request found it. Only the driver knows who else uses a crowded one.
+/// The card's accounting at a refused request. If the card is crowded, this also asks the driver
+/// which other processes use it.
 pub(crate) fn card_at(refusal: &Refusal, pool: &mut Pool) -> CardLedger {
     let card = CardLedger::new(pool, refusal.card);
     if card.is_crowded() {
@@ -28,6 +33,7 @@ pub(crate) fn card_at(refusal: &Refusal, pool: &mut Pool) -> CardLedger {
     }
 }
 
+/// A device's out-of-memory errors: their number, the first and latest few, and any recovery.
 #[derive(Default)]
 pub struct Errors {
     count: u64,
@@ -36,6 +42,7 @@ pub struct Errors {
 }
 
 impl Errors {
+    /// Adds the error of a request from `site`, and draws the map of segments at it.
     pub(super) fn push(&mut self, failure: Failure, site: SiteId, pool: &Pool) {
         let map = SegmentMap::of(pool, failure.step, true);
         // A job that meets the same error at every step has shown how much work lies between two.
@@ -52,8 +59,8 @@ impl Errors {
         self.latest = Some(LatestError { site, bytes_since: 0, enough, is_over: false, map });
     }
 
-    /// A job has recovered when it goes on stepping, or does the failed work again or in parts.
-    /// Returns whether it has just done so.
+    /// Notes a successful allocation, and returns whether it is the first to show a recovery. A job
+    /// has recovered when it goes on stepping, or does the failed work again or in parts.
     #[inline]
     pub(super) fn note_success(&mut self, site: SiteId, size: u64, steps: u64) -> bool {
         let (Some(latest), Some(failure)) = (&mut self.latest, self.kept.last()) else {
@@ -66,21 +73,22 @@ impl Errors {
         goes_on && !std::mem::replace(&mut latest.is_over, true)
     }
 
+    /// How many errors there have been, including those that are no longer kept.
     pub fn count(&self) -> u64 {
         self.count
     }
 
-    /// Oldest first.
+    /// The first and the latest few errors, oldest first.
     pub fn kept(&self) -> &[Failure] {
         &self.kept
     }
 
-    /// The error that the job has not recovered from.
+    /// The latest error, if the job has not recovered from it.
     pub fn fatal(&self) -> Option<&Failure> {
         self.latest.as_ref().filter(|latest| !latest.is_over).and(self.kept.last())
     }
 
-    /// The segments at that error.
+    /// The map of segments at the error that [`Self::fatal`] returns.
     pub fn fatal_map(&self) -> Option<&SegmentMap> {
         self.latest.as_ref().filter(|latest| !latest.is_over).map(|latest| &latest.map)
     }

@@ -9,6 +9,7 @@ use crate::diagnose::Finding;
 use crate::pool::{Refusal, Usage};
 use crate::units::pytorch_size;
 
+/// Words the error as PyTorch does, and adds the verdict, summary and own line of `reason`.
 pub(super) fn out_of_memory(
     name: DeviceName,
     refusal: &Refusal,

@@ -1,4 +1,4 @@
-//! One device's pool and tracker, assembled.
+//! A device: one card's pool, together with the tracker that follows it.
 //!
 //! The pool never depends on the tracker: if tracking panics, it is dropped, the report says so,
 //! and the job goes on with the same placement.
@@ -25,14 +25,17 @@ use crate::pool::{Allocation, Checkpoint, JobEvent, Pool, PoolError, Refusal, Ta
 use crate::track::{Caller, Signal, SiteId, Tracker};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+/// Which device this is. It is displayed as `cuda:0` or `host`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DeviceName {
+    /// The GPU with this CUDA index.
     Cuda(u32),
+    /// CPU memory that stands in for a GPU.
     Host,
 }
 
 impl DeviceName {
-    /// The device that a file names. Any name that no device has stands for `cuda:0`.
+    /// Reads a device's name from a file. A name that is not recognised stands for `cuda:0`.
     pub(crate) fn parse(name: &str) -> Self {
         let index = name.strip_prefix("cuda:").and_then(|index| index.parse().ok());
         if name == "host" { Self::Host } else { Self::Cuda(index.unwrap_or(0)) }
@@ -53,15 +56,23 @@ impl std::fmt::Display for DeviceName {
     }
 }
 
+/// Why a device could not meet a request.
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum DeviceError {
+    /// There was no room for it.
     #[error("{message}")]
-    OutOfMemory { message: String, refusal: Box<Refusal> },
+    OutOfMemory {
+        /// The error's text: PyTorch's wording, followed by the diagnosis.
+        message: String,
+        /// The figures of the refused request.
+        refusal: Box<Refusal>,
+    },
+    /// Any other error of the pool, such as misuse or a failure of the driver.
     #[error(transparent)]
     Pool(#[from] PoolError),
 }
 
-/// A request that the cache could not serve.
+/// A request that the cache could not serve, to be passed to [`Device::allocate_missed`].
 #[derive(Debug)]
 pub struct Miss {
     size: u64,
@@ -72,18 +83,24 @@ pub struct Miss {
 /// Everything that is known about the job beyond the pool itself.
 #[derive(Default)]
 pub struct History {
+    /// The job's sites and steps, and what each site holds.
     pub tracker: Tracker,
+    /// The out-of-memory errors so far.
     pub errors: Errors,
+    /// What the searches for holders have found.
     pub holders: Holders,
+    /// The warnings given so far, and the alerts that have yet to be taken.
     pub watch: Watch,
-    /// The end of a step in the latest fifth of the job.
+    /// The segments at the end of some step in the latest fifth of the job.
     pub map: Option<SegmentMap>,
-    /// The card at that moment, had this pool been empty.
+    /// The card when `map` was drawn, with the pool's reserved bytes counted as free. It lets a
+    /// report be made without a call to the driver.
     pub card_without_pool: Option<Card>,
 }
 
 impl History {
-    /// Runs `work` on the tracker, and looks at the job if steps have ended.
+    /// Runs `work` on the tracker. If that ends any steps, this notifies the pool's listeners,
+    /// checks for leaks and near misses, and keeps the map recent.
     #[inline(always)]
     fn advance<T>(
         &mut self,
@@ -101,7 +118,8 @@ impl History {
         result
     }
 
-    /// A map costs a visit to every block, so it is drawn ever more rarely.
+    /// Draws the map again once the job is a quarter longer than at the last one. A map costs a
+    /// visit to every block, hence the geometric schedule.
     #[cold]
     fn redraw_map(&mut self, pool: &mut Pool) {
         let step = self.tracker.ledger().now().steps;
@@ -114,21 +132,25 @@ impl History {
     }
 }
 
+/// One card's pool, with the history of the job that uses it.
 pub struct Device {
+    /// The card that it serves.
     pub name: DeviceName,
+    /// The cache of blocks. Allocating or freeing on it directly bypasses the tracker.
     pub pool: Pool,
-    /// `None` after a fault in tracking.
+    /// What tracking has learnt. `None` after a panic in tracking.
     history: Option<Box<History>>,
     used: bool,
 }
 
 impl Device {
+    /// A device around `pool`, with an empty history.
     pub fn new(name: DeviceName, pool: Pool) -> Self {
         Self { name, pool, history: Some(Box::default()), used: false }
     }
 
-    /// Runs `work` on the history, and gives the history up if that panics. It may ask the pool's
-    /// driver about the card, and changes no block.
+    /// Runs `work` on the history, and drops the history if that panics. Returns `None` from then
+    /// on. `work` may ask the pool's driver about the card, but must change no block.
     #[inline(always)]
     fn tracking<T>(&mut self, work: impl FnOnce(&mut History, &mut Pool) -> T) -> Option<T> {
         let history = self.history.as_deref_mut()?;
@@ -139,6 +161,8 @@ impl Device {
         result.ok()
     }
 
+    /// Allocates `size` bytes on `stream`, and attributes the block to the stack of `caller`. An
+    /// out-of-memory error is diagnosed and kept for the report.
     #[inline]
     pub fn allocate(
         &mut self,
@@ -152,8 +176,8 @@ impl Device {
         }
     }
 
-    /// The first half of [`Self::allocate`]. After a miss, the caller may unlock the device and
-    /// free blocks before it goes on.
+    /// The first half of [`Self::allocate`], which only tries the cache. After a miss, the caller
+    /// may unlock the device and free blocks before it calls [`Self::allocate_missed`].
     #[inline]
     pub fn allocate_cached(
         &mut self,
@@ -167,6 +191,8 @@ impl Device {
         Ok(block.inspect(|block| self.note_allocation(block)).ok_or(miss))
     }
 
+    /// The second half of [`Self::allocate`]. It tries the cache again and then the driver, and
+    /// diagnoses a refusal.
     #[cold]
     pub fn allocate_missed(&mut self, miss: Miss) -> Result<Allocation, DeviceError> {
         let tag = self.tracking(|history, _| history.tracker.ledger().tag(miss.site));
@@ -187,7 +213,7 @@ impl Device {
         }
     }
 
-    /// See [`Pool::allocate_at`].
+    /// Allocates and tracks a block that starts at `address`. See [`Pool::allocate_at`].
     pub fn allocate_at(
         &mut self,
         address: Address,
@@ -201,7 +227,8 @@ impl Device {
             .inspect(|block| self.note_allocation(block))
     }
 
-    /// See [`Pool::restore`]. Returns the addresses that it freed.
+    /// Returns a private pool to a checkpoint, as [`Pool::restore`] does, and tracks the changes.
+    /// Restored blocks keep their sites and count as new. Returns the addresses that were freed.
     pub fn restore(&mut self, saved: &Checkpoint) -> Result<Vec<Address>, PoolError> {
         let now = self.tracking(|history, _| history.tracker.ledger().tag(SiteId(0)));
         let [freed, restored] =
@@ -213,6 +240,8 @@ impl Device {
         Ok(freed.iter().map(|block| block.address).collect())
     }
 
+    /// Passes a coming request to the recorder and the tracker, and returns the tag for its block.
+    /// The device's first request also asks for a report, since there is none yet.
     #[inline(always)]
     pub(crate) fn note_request(&mut self, size: u64, caller: &impl Caller) -> Tag {
         if !self.used {
@@ -227,6 +256,7 @@ impl Device {
         tag.unwrap_or_default()
     }
 
+    /// Tracks a new block. If it shows a recovery from an error, a new report is asked for.
     #[inline(always)]
     pub(crate) fn note_allocation(&mut self, block: &Allocation) {
         self.tracking(|History { tracker, errors, watch, .. }, pool| {
@@ -238,8 +268,8 @@ impl Device {
         });
     }
 
-    /// Diagnoses and keeps an error that came at `time`, and returns the finding behind its verdict.
-    /// `starts_late` says that the tracker missed the job's start.
+    /// Diagnoses and keeps an error that came at `time`, and returns the finding behind its
+    /// verdict. `starts_late` says that the tracker missed the job's start.
     #[cold]
     pub(crate) fn note_refusal(
         &mut self,
@@ -261,16 +291,19 @@ impl Device {
         })
     }
 
+    /// Frees the block at `address`, and returns it.
     #[inline]
     pub fn free(&mut self, address: Address) -> Result<Allocation, PoolError> {
         self.pool.free(address).inspect(|block| self.note_free(block))
     }
 
+    /// Tracks a block that the pool has just freed.
     #[inline(always)]
     pub(crate) fn note_free(&mut self, block: &Allocation) {
         self.tracking(|history, _| history.tracker.freed(block));
     }
 
+    /// Passes a signal from the job, such as the end of a step, to the recorder and the tracker.
     pub fn signal(&mut self, signal: &Signal) {
         self.record_signal(signal);
         let name = self.name;
@@ -279,13 +312,15 @@ impl Device {
         });
     }
 
-    /// What the latest calls leave to be done once the device is unlocked.
+    /// Takes the alerts raised since the last call. The caller acts on them after it has unlocked
+    /// the device.
     #[inline]
     pub fn take_alerts(&mut self) -> Option<Alerts> {
         self.history.as_mut()?.watch.alerts.take()
     }
 
-    /// Starts a new story, as a forked child must. The pool is untouched.
+    /// Forgets the job's history, as a forked child must. The pool is untouched, and live blocks
+    /// are still counted.
     pub fn restart(&mut self) {
         self.used = false;
         self.tracking(|history, pool| {
@@ -294,7 +329,7 @@ impl Device {
         });
     }
 
-    /// Notes that the job is over.
+    /// Notes that the job is over, which counts its last step and records the final state.
     pub fn finish(&mut self) {
         self.record_state();
         self.tracking(|history, _| history.tracker.finish());
@@ -305,12 +340,14 @@ impl Device {
         self.used
     }
 
-    /// Differs whenever a report would.
+    /// An opaque value that changes with every allocation, free, step and error. Comparing two
+    /// shows whether the report needs rewriting.
     pub fn activity(&self) -> impl PartialEq + Send + use<> {
         let progress = self.history().map(|it| (it.tracker.clock().now(), it.errors.count()));
         (self.pool.stats().allocation.all, self.pool.usage(), progress)
     }
 
+    /// What tracking has learnt about the job. `None` if tracking has panicked.
     pub fn history(&self) -> Option<&History> {
         self.history.as_deref()
     }

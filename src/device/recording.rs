@@ -1,11 +1,12 @@
-//! Passing the tracker's knowledge to the trace recorder, which hears only the pool by itself.
+//! Passing callers, signals and holders to the trace recorder. As a listener, it would otherwise
+//! learn only what happens in the pool.
 
 use super::{Device, History};
 use crate::trace::{Recorder, Room};
 use crate::track::{Caller, Signal};
 
 impl Device {
-    /// Tells the recorder, if there is one, who is about to ask for memory.
+    /// Notifies the recorder, if there is one, of who is about to ask for memory.
     #[inline(always)]
     pub(super) fn record_request(&mut self, size: u64, caller: &impl Caller) {
         if self.pool.listener::<Recorder>().is_some() {
@@ -13,6 +14,7 @@ impl Device {
         }
     }
 
+    /// The slow path of [`Self::record_request`]. It also records the state when that is due.
     #[inline(never)]
     fn record_caller(&mut self, size: u64, caller: &dyn Caller) {
         let is_due = self.tracking(|_, pool| {
@@ -24,14 +26,14 @@ impl Device {
         }
     }
 
-    /// Tells the recorder, if there is one, of a signal that the device is about to get.
+    /// Notifies the recorder, if there is one, of a signal that the device is about to get.
     pub fn record_signal(&mut self, signal: &Signal) {
         if let Some(recorder) = self.pool.listener::<Recorder>() {
             recorder.on_signal(signal);
         }
     }
 
-    /// Tells the recorder, if there is one, about the card and the holders.
+    /// Records the card's room and the holders, if there is a recorder and it has seen a request.
     pub fn record_state(&mut self) {
         if self.pool.listener::<Recorder>().is_none_or(|recorder| !recorder.has_requests()) {
             return;

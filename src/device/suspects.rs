@@ -1,23 +1,27 @@
-//! The exchange with whoever searches for holders: addresses out, holders in.
+//! The device's side of the search for holders: it supplies the addresses of suspect blocks, and
+//! stores the holders that are found.
 
 use super::{Device, News, SEARCHED_SITES};
 use crate::diagnose::Holder;
 use crate::pool::State;
 use crate::track::SiteId;
 
+/// The most blocks of one site that a search is given.
 const MAX_ADDRESSES: u64 = 2000;
 
-/// An even sample of one site's live blocks.
+/// A site whose holder is worth a search, with a sample of its live blocks.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Suspect {
+    /// The site, to be passed to [`Device::set_holder`] with the result.
     pub site: SiteId,
+    /// The addresses of its live blocks or, if there are too many, of every n-th one.
     pub addresses: Vec<u64>,
     /// Whether the site allocated while operations were recorded for a backward pass.
     pub grad_mode: bool,
 }
 
 impl Device {
-    /// The suspects that have live blocks now.
+    /// Samples the live blocks of each suspect site. Sites that have none now are left out.
     pub fn suspects(&mut self) -> Vec<Suspect> {
         let found = self.tracking(|history, pool| {
             let tracker = &history.tracker;
@@ -48,7 +52,7 @@ impl Device {
         found.unwrap_or_default()
     }
 
-    /// Notes what holds a site's blocks. A search that cannot tell does not erase one that could.
+    /// Notes what holds a site's blocks. An unknown holder does not replace an earlier result.
     pub fn set_holder(&mut self, site: SiteId, holder: Holder) {
         self.tracking(|history, _| {
             if holder.is_known() || !history.holders.contains_key(&site) {
@@ -59,7 +63,7 @@ impl Device {
         self.record_state();
     }
 
-    /// Has the next search for holders cover these sites of the job's.
+    /// Replaces the sites that the next search for holders covers. Only the first 16 are taken.
     pub fn suspect_sites(&mut self, sites: impl Iterator<Item = SiteId>) {
         self.tracking(|history, _| {
             history.watch.suspects = sites.take(SEARCHED_SITES).collect();

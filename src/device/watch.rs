@@ -1,5 +1,7 @@
-//! Keeping an eye on a running job: when to warn, when to take that back, and when to ask who
-//! holds the memory.
+//! Watching a running job: when to warn of a leak or a near miss, when to withdraw a warning, and
+//! when to ask for a search for holders.
+//!
+//! This runs under the device's lock, so it only queues [`Alerts`] for the caller to act on.
 
 use super::DeviceName;
 use crate::diagnose::{self, CardLedger, Finding, Holders, Leak};
@@ -7,68 +9,84 @@ use crate::pool::Pool;
 use crate::track::{Amount, SiteId, Surge, Tracker};
 use crate::units::{count, grouped, size, two_figures};
 
-/// Steps between looks, at first and in a long job.
+/// The steps between checks for leaks: a 32nd of the job so far, clamped to this range.
 const LOOK_EVERY: std::ops::RangeInclusive<u64> = 2..=8;
-/// A leak is announced once it has lasted this many steps, or if it would fill the card sooner.
+/// A leak is announced once it has lasted this many steps or rises, or sooner if it would fill the
+/// card within twice this many steps.
 const WARN_AFTER: u64 = 24;
-/// Another search for the same sites needs this many times the leaked bytes.
+/// The same sites are searched again once the leaked bytes have grown by this factor.
 const ESCALATION: u64 = 4;
+/// The most leak warnings that stand at one time.
 const MAX_WARNINGS: usize = 4;
+/// The most source lines that one warning names.
 const MAX_PLACES: usize = 4;
 const MAX_NEAR_MISSES: usize = 8;
 /// How many sites one search for holders covers.
 pub(crate) const SEARCHED_SITES: usize = 16;
 
-/// Why the report on disk is out of date.
+/// Why the report on disk is out of date. The more urgent reason compares greater.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum News {
-    /// The verdict may have changed.
+    /// Routine news: the verdict may have changed.
     Plain,
-    /// There is none yet, or the job may be about to end.
+    /// Urgent news: there is no report yet, or the job may be about to end.
     Grave,
 }
 
 /// What the process should do, outside the device's lock.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Alerts {
+    /// Warnings and notices to print, oldest first.
     pub messages: Vec<String>,
+    /// Whether to search for the holders of the device's suspects.
     pub wants_holders: bool,
+    /// The most urgent reason to rewrite the report, if there is any.
     pub news: Option<News>,
 }
 
+/// The state of one device's warnings and requests for searches.
 #[derive(Default)]
 pub struct Watch {
     pub(super) alerts: Option<Alerts>,
     /// The sites whose holders are worth a search.
     pub(super) suspects: Vec<SiteId>,
-    /// How much had leaked at the latest search.
+    /// The leaked bytes when their growth last called for a search.
     searched_at: u64,
+    /// The step of the latest check for leaks.
     looked_at: u64,
+    /// The ledger's count of high-water marks at that check. No leak can begin without a new one.
     records_seen: u64,
+    /// Whether that check found any leak.
     saw_leaks: bool,
-    /// The sites of each warning that stands.
+    /// The leaks of each warning that has not been withdrawn.
     warned: Vec<Vec<Leak>>,
-    /// The warnings taken back. Such a site must go well beyond where it stopped.
+    /// The leaks whose warnings were withdrawn. Such a site is warned of again only at twice the
+    /// bytes where it stopped.
     withdrawn: Vec<Leak>,
     near_misses: Vec<Finding>,
 }
 
 impl Watch {
+    /// The spikes that nearly filled the card: the first seven and the latest.
     pub fn near_misses(&self) -> &[Finding] {
         &self.near_misses
     }
 
+    /// Queues a message for the user, and asks for a report urgently.
     pub(super) fn say(&mut self, message: String) {
         self.alerts.get_or_insert_default().messages.push(message);
         self.announce(News::Grave);
     }
 
+    /// Asks for the report to be rewritten.
     #[cold]
     pub(super) fn announce(&mut self, news: News) {
         let alerts = self.alerts.get_or_insert_default();
         alerts.news = alerts.news.max(Some(news));
     }
 
+    /// Asks for a search for the holders of `sites`, which come best first. Unless `again` is set,
+    /// nothing happens if the leading few are suspects already.
     pub(super) fn suspect(&mut self, sites: impl Iterator<Item = SiteId>, again: bool) {
         let sites: Vec<_> = sites.take(SEARCHED_SITES).collect();
         if again || sites.iter().take(SEARCHED_SITES / 4).any(|site| !self.suspects.contains(site))
@@ -78,7 +96,7 @@ impl Watch {
         }
     }
 
-    /// Called when steps have ended.
+    /// Checks for a near miss and, every few steps, for leaks. It is called when steps have ended.
     #[cold]
     pub(super) fn look(
         &mut self,
@@ -127,6 +145,8 @@ impl Watch {
         }
     }
 
+    /// Whether a leak deserves a new warning. It does not if one stands for its site or its holder,
+    /// or if its own was withdrawn and it has not doubled since.
     fn is_news(&self, leak: &Leak, holders: &Holders) -> bool {
         let holder = |leak: &Leak| holders.get(&leak.site).filter(|it| it.is_known());
         let is_covered = |old: &Leak| {
@@ -138,6 +158,7 @@ impl Watch {
             && !self.withdrawn.iter().any(has_stopped_there)
     }
 
+    /// Warns of a group of leaks, unless it is still too young and too slow for `WARN_AFTER`.
     fn warn(&mut self, name: DeviceName, group: Vec<Leak>, finding: &Finding) {
         let rise = group[0].rise;
         let steps_left = finding.growth.as_ref().and_then(|growth| growth.steps_until_full);
@@ -182,7 +203,8 @@ impl Watch {
         }
     }
 
-    /// A spike is a near miss if it took more than half of the room that a usual step leaves.
+    /// Keeps a surge as a near miss if it took more than half of the room that a usual step leaves.
+    /// Only the first near miss is printed.
     fn weigh_surge(&mut self, name: DeviceName, surge: Surge, tracker: &Tracker, pool: &mut Pool) {
         let Some(room) = room(pool).filter(|&room| 2 * surge.peak > room + surge.usual_peak) else {
             return;
@@ -204,6 +226,7 @@ impl Watch {
     }
 }
 
+/// The most that the pool could reserve now. `None` if the driver does not answer.
 fn room(pool: &mut Pool) -> Option<u64> {
     let card = pool.card().ok()?;
     Some(CardLedger::new(pool, card).room())

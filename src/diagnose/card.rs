@@ -1,4 +1,4 @@
-//! Where every byte of a card is.
+//! The accounting of a whole card: where each of its bytes is.
 
 use super::thresholds::NOTABLE_OUTSIDE;
 use crate::driver::{Card, Process};
@@ -7,17 +7,24 @@ use crate::units::total;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
+/// One stream's part of the shared cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StreamCache {
+    /// The stream's handle.
     pub stream: u64,
+    /// The total size of its free blocks.
     pub bytes: u64,
 }
 
-/// `total = live + pending + cached + graph_pools + outside + free`.
+/// A card's bytes at one moment, by use: `total = live + pending + cached + graph_pools + outside +
+/// free`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CardLedger {
+    /// The card's capacity.
     pub total: u64,
+    /// Blocks that the job has not freed.
     pub live: u64,
+    /// Freed blocks that another stream may still use.
     pub pending: u64,
     /// Free blocks of the shared cache.
     pub cached: u64,
@@ -25,16 +32,19 @@ pub struct CardLedger {
     pub graph_pools: u64,
     /// Other processes, the CUDA context, and libraries that allocate for themselves.
     pub outside: u64,
+    /// What the driver has not given to anyone.
     pub free: u64,
     /// The cap on this allocator that a memory fraction sets.
     pub limit: Option<u64>,
     /// The parts of `cached`, largest first.
     pub cached_by_stream: Vec<StreamCache>,
-    /// Parts of `outside`, asked for only where that is a cause of an error.
+    /// The other processes' parts of `outside`. The driver is asked for them only at an error on a
+    /// crowded card.
     pub other_processes: Vec<Process>,
 }
 
 impl CardLedger {
+    /// Combines the pool's figures with the driver's. What neither explains is `outside`.
     pub fn new(pool: &Pool, card: Card) -> Self {
         let usage = pool.usage();
         let (mut by_stream, mut graph_pools) = (BTreeMap::new(), 0);
@@ -65,6 +75,7 @@ impl CardLedger {
         }
     }
 
+    /// All the bytes that the pool has from the driver.
     pub fn reserved(&self) -> u64 {
         total([self.live, self.pending, self.cached, self.graph_pools])
     }
@@ -74,12 +85,14 @@ impl CardLedger {
         self.total.saturating_sub(self.outside).min(self.limit.unwrap_or(u64::MAX))
     }
 
-    /// Whether so much lies outside the allocator that it can be blamed for an error.
+    /// Whether so much lies outside the allocator that it can be blamed for an error. It cannot be
+    /// if the memory fraction is the tighter bound.
     pub fn is_crowded(&self) -> bool {
         self.limit.is_none_or(|limit| limit > self.room())
             && self.outside > NOTABLE_OUTSIDE.min(self.total / 5)
     }
 
+    /// The part of `cached` that belongs to `stream`.
     pub fn cached_on(&self, stream: u64) -> u64 {
         let cache = self.cached_by_stream.iter().find(|cache| cache.stream == stream);
         cache.map_or(0, |cache| cache.bytes)

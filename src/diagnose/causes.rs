@@ -1,8 +1,8 @@
 //! Ranking the causes of an out-of-memory error.
 //!
-//! Each possible cause accounts for some bytes. One that accounts for the whole shortfall could have
-//! caused the error alone, and the largest of those is blamed. If there is none, the job does not
-//! fit.
+//! Each possible cause accounts for some bytes. One that accounts for the whole shortfall could
+//! have caused the error alone, and the largest of those is blamed. If there is none, the job does
+//! not fit.
 
 use super::finding::Verdict;
 use serde::{Deserialize, Serialize};
@@ -14,7 +14,7 @@ pub struct Cause {
     pub kind: Verdict,
     /// How much room it took.
     pub bytes: u64,
-    /// Whether the request would have fitted without this cause alone.
+    /// Whether removing only this cause would have let the request fit.
     pub sufficient: bool,
 }
 
@@ -47,7 +47,7 @@ pub struct Evidence {
     pub outside: u64,
 }
 
-/// The cause to blame, and then whatever else took room, largest first. It is never empty.
+/// Lists the cause to blame, then whatever else took room, largest first. The list is never empty.
 pub fn rank(evidence: &Evidence) -> Vec<Cause> {
     let cause = |kind, bytes| Cause { kind, bytes, sufficient: bytes >= evidence.shortfall.max(1) };
     let is_elsewhere = evidence.cached_elsewhere > evidence.cached / 2;
@@ -74,6 +74,7 @@ pub fn rank(evidence: &Evidence) -> Vec<Cause> {
     causes
 }
 
+/// Puts `cause` first, in place of any other of its kind, if it is sufficient and the largest.
 fn blame_if_largest(causes: &mut Vec<Cause>, cause: Cause) {
     if cause.sufficient && causes.iter().all(|other| cause.bytes > other.bytes) {
         causes.retain(|other| other.kind != cause.kind);

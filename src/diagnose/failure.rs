@@ -37,7 +37,7 @@ pub struct Failure {
     /// The sites that were leaking. A stored report does not have them.
     #[serde(skip)]
     pub leaks: Vec<Leak>,
-    /// What was known at the error, before any holder was.
+    /// The figures at the error, before any search for holders.
     #[serde(skip)]
     evidence: Evidence,
     /// The finding behind the verdict that `evidence` gives, unless that is a leak.
@@ -107,15 +107,16 @@ impl Failure {
         }
     }
 
-    /// The finding behind the verdict, then the leaks that it does not blame.
+    /// The finding behind the verdict, followed by any leaks that the verdict does not blame.
     pub fn findings(&self, tracker: &Tracker, holders: &Holders) -> Vec<Finding> {
         self.with_holders(tracker, holders).1
     }
 
-    /// The error ranked again, and its findings. Holders are found after the error, and can show
-    /// that the memory was garbage.
+    /// Ranks the causes again in the light of `holders`, and returns the updated error with its
+    /// findings. Holders are found only after the error, and can show that the memory was garbage.
     pub fn with_holders(&self, tracker: &Tracker, holders: &Holders) -> (Self, Vec<Finding>) {
         let mut findings = leaks::leak_findings(&self.leaks, tracker, holders, None);
+        // If a leak is blamed, the one that gained the most bytes leads, and not the fastest.
         if self.reason.is_none() {
             findings.sort_by_key(|it| std::cmp::Reverse(it.growth.as_ref().map(|it| it.bytes)));
         }
@@ -132,7 +133,7 @@ impl Failure {
         (Self { verdict, causes, ..self.clone() }, findings)
     }
 
-    /// The sites whose blocks only reference cycles held. There may be none.
+    /// A finding about those of `live_by_site` that only reference cycles hold. It may be empty.
     fn garbage(&self, tracker: &Tracker, holders: &Holders) -> Finding {
         let cycle =
             |share: &Share| holders.get(&share.site).filter(|it| it.kind == HolderKind::Cycle);
@@ -147,7 +148,8 @@ impl Failure {
         }
     }
 
-    /// The sites whose holders could explain more, most telling first.
+    /// The sites whose holders are worth a search, best first: the two that pin the most if
+    /// fragmentation is blamed, the four largest, up to eight leaks, then the other large ones.
     pub fn suspects(&self) -> Vec<SiteId> {
         let pins = self.reason.iter().filter(|it| it.verdict() == Verdict::Fragmentation);
         let mut sites: Vec<_> = pins.flat_map(|it| &it.sites).take(2).map(|it| it.site).collect();
@@ -172,7 +174,7 @@ fn names_holder(verdict: Verdict) -> bool {
     }
 }
 
-/// A finding about what each site holds, had `asking` been given `asked` bytes.
+/// A finding that lists what each site would hold if `asking` had been given `asked` more bytes.
 fn live_finding(tracker: &Tracker, asking: SiteId, asked: u64) -> Finding {
     let held = tracker.ledger().site(asking).map(|site| site.live.all).unwrap_or_default();
     let wanted = Amount { bytes: held.bytes + asked, blocks: held.blocks + u64::from(asked > 0) };
@@ -182,6 +184,7 @@ fn live_finding(tracker: &Tracker, asking: SiteId, asked: u64) -> Finding {
     Finding::about(Kind::Problem(Verdict::Capacity), sites, tracker)
 }
 
+/// Adds the summary and advice for a job that does not fit to the result of [`live_finding`].
 fn capacity(live: Finding, card: &CardLedger, refusal: &Refusal, leaked: u64) -> Finding {
     let growth = match leaked {
         0 => "Nothing was growing.".into(),
@@ -203,12 +206,13 @@ fn capacity(live: Finding, card: &CardLedger, refusal: &Refusal, leaked: u64) ->
     }
 }
 
+/// The finding for a card that others fill. It names the largest other process, if one is known.
 fn outside(card: &CardLedger, tracker: &Tracker) -> Finding {
     let largest = card.other_processes.iter().max_by_key(|process| process.bytes);
-    let culprit =
+    let largest_note =
         largest.map(|process| format!(" Process {} holds {}.", process.pid, size(process.bytes)));
     Finding {
-        summary: format!("{} of the card's {} is not this allocator's.{}", size(card.outside), size(card.total), culprit.unwrap_or_default()),
+        summary: format!("{} of the card's {} is not this allocator's.{}", size(card.outside), size(card.total), largest_note.unwrap_or_default()),
         advice: "Look for other processes on this card with nvidia-smi, and for libraries in this one that allocate for themselves. No allocator setting would help.".into(),
         bytes: card.outside,
         ..Finding::about(Kind::Problem(Verdict::Outside), Vec::new(), tracker)

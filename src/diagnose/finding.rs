@@ -1,21 +1,31 @@
-//! The words of a diagnosis. Their serialised form is part of the report format.
+//! Verdicts, findings and their parts. Their serialised form is part of the report format.
 
 use super::stack::Stack;
 use crate::track::{Amount, Holding, Ledger, Outlier, SiteId, Tracker, Work};
 use serde::{Deserialize, Serialize};
 
+/// The kind of problem that a job has, if any.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
+    /// No problem was found.
     #[default]
     Healthy,
+    /// A site's live bytes keep rising.
     Leak,
+    /// The memory is unreachable, and only waits for Python's cycle collector.
     Garbage,
+    /// A block was far larger than its site's usual size.
     Spike,
+    /// The live bytes and the request do not fit on the card, and no other cause explains it.
     Capacity,
+    /// Free cached bytes would have covered the request, had they been in one piece.
     Fragmentation,
+    /// Much of the card is idle cache that only other streams may use.
     StreamCache,
+    /// Freed blocks wait for other streams, because of `record_stream`.
     Pending,
+    /// Memory that this allocator does not own fills the card.
     Outside,
 }
 
@@ -26,6 +36,7 @@ impl Verdict {
         &[Leak, Garbage, Spike, Capacity, Fragmentation, StreamCache, Pending, Outside]
     };
 
+    /// The verdict in capitals, as headlines and error messages show it.
     pub fn title(self) -> &'static str {
         match self {
             Self::Healthy => "HEALTHY",
@@ -41,12 +52,14 @@ impl Verdict {
     }
 }
 
+/// What a finding is about: a problem, or harmless survivors.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
     /// Blocks that outlive steps and do no harm.
     #[default]
     Survivor,
+    /// A problem, which is serialised as its verdict alone.
     #[serde(untagged)]
     Problem(Verdict),
 }
@@ -55,16 +68,22 @@ pub enum Kind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Default, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Purpose {
+    /// A model's parameters.
     Parameters,
+    /// What an optimizer allocates.
     OptimizerState,
+    /// What a backward pass allocates.
     Gradients,
+    /// Scratch space that a maths library such as cuBLAS keeps.
     Workspace,
+    /// Anything else, including a purpose that only a newer release knows.
     #[default]
     #[serde(other)]
     Other,
 }
 
 impl Purpose {
+    /// Infers the purpose from the work that the site's stack is doing.
     pub fn of(site: SiteId, tracker: &Tracker) -> Self {
         match tracker.stacks().work(site) {
             _ if tracker.stacks().is_workspace(site) => Self::Workspace,
@@ -75,6 +94,7 @@ impl Purpose {
         }
     }
 
+    /// The purpose as a noun phrase, for sentences such as "2.0 MiB of gradients".
     pub fn name(self) -> &'static str {
         match self {
             Self::Parameters => "parameters",
@@ -86,13 +106,19 @@ impl Purpose {
     }
 }
 
+/// The sort of thing that keeps a site's blocks alive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum HolderKind {
+    /// A Python variable, attribute or container.
     Python,
+    /// The frames of a stored exception.
     Traceback,
+    /// An unreachable reference cycle that awaits the collector.
     Cycle,
+    /// An autograd graph, or a cycle inside autograd that has no Python owner.
     Autograd,
+    /// The search found no holder, or only a newer release knows this kind.
     #[serde(other)]
     Unknown,
 }
@@ -100,7 +126,9 @@ pub enum HolderKind {
 /// What keeps a site's blocks alive.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Holder {
+    /// The sort of holder.
     pub kind: HolderKind,
+    /// The variables and functions that lead to the blocks, in words.
     pub path: String,
     /// The fix for this kind of holder, which becomes the finding's advice.
     #[serde(skip)]
@@ -114,33 +142,43 @@ impl Holder {
     }
 }
 
+/// The holder of each site that has been searched.
 pub type Holders = rustc_hash::FxHashMap<SiteId, Holder>;
 
 /// A site's part in a finding.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Share {
+    /// The bytes that the finding attributes to the site.
     pub bytes: u64,
+    /// How many of the site's blocks are concerned.
     pub blocks: u64,
+    /// The site's call stack.
     pub stack: Stack,
+    /// The tracker's id for the site. A stored report does not have it.
     #[serde(skip)]
     pub site: SiteId,
 }
 
 impl Share {
+    /// A share of the given amount, with the site's stack looked up in `tracker`.
     pub fn new(site: SiteId, Amount { bytes, blocks }: Amount, tracker: &Tracker) -> Self {
         Self { bytes, blocks, stack: Stack::of(site, tracker), site }
     }
 }
 
+/// How long a set of live blocks has lived.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Age {
     /// How many step ends the blocks have lived through, on average.
     pub mean_steps: f64,
+    /// How many were allocated before the latest step.
     pub blocks_from_earlier_steps: u64,
+    /// How many were allocated before the latest epoch.
     pub blocks_from_earlier_epochs: u64,
 }
 
 impl Age {
+    /// The age of one site's blocks.
     pub(super) fn of(holding: &Holding, ledger: &Ledger) -> Self {
         Self {
             mean_steps: ledger.mean_age(holding),
@@ -149,7 +187,8 @@ impl Age {
         }
     }
 
-    /// Of several sets of blocks, each with its count.
+    /// Combines the ages of several sets of blocks. Each comes with its number of blocks, which
+    /// weights the mean.
     pub(super) fn merge(parts: impl Iterator<Item = (Self, u64)> + Clone) -> Self {
         let blocks: u64 = parts.clone().map(|(_, blocks)| blocks).sum();
         Self {
@@ -167,40 +206,58 @@ impl Age {
     }
 }
 
+/// How a leak has grown, and when it will fill the card.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Growth {
+    /// The step at whose end the growth began.
     pub since_step: u64,
-    /// How much has been added since then.
+    /// How many bytes have been added since then.
     pub bytes: u64,
+    /// The mean number of blocks gained in a step.
     pub blocks_per_step: f64,
     /// For growth that comes at intervals: the mean number of steps between rises.
     pub every_steps: Option<f64>,
+    /// A forecast from the rate of all the device's leaks together. `None` if the card's room is
+    /// not known, or the card has already filled.
     pub steps_until_full: Option<u64>,
 }
 
+/// One thing that a report has to say: what is wrong, where, and how to fix it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Finding {
+    /// The problem's verdict, or that the blocks are harmless survivors.
     pub kind: Kind,
+    /// The evidence, in a sentence or two.
     pub summary: String,
+    /// The bytes concerned. For fragmentation, these are the gaps that the blocks pin. For a spike
+    /// or lack of capacity, they include the refused request.
     pub bytes: u64,
+    /// The number of blocks concerned, including those of sites that `sites` leaves out.
     pub blocks: u64,
+    /// A leak's rate, over the steps of the kind in which it grows. Other findings have none.
     pub bytes_per_step: Option<f64>,
-    /// That of the first of `sites`.
+    /// The stack of the first of `sites`. For an error with no such site, that of the request.
     pub stack: Stack,
+    /// What keeps the blocks alive. `None` if there was no search, or it would not help to know.
     pub holder: Option<Holder>,
+    /// The suggested fix.
     pub advice: String,
+    /// What the blocks of the first of `sites` are for.
     pub purpose: Purpose,
+    /// How old the blocks are. Only leaks and survivors have this.
     pub age: Option<Age>,
+    /// The history and forecast of a leak.
     pub growth: Option<Growth>,
+    /// For a spike, the outsized block beside its site's usual sizes.
     pub outlier: Option<Outlier>,
-    /// The sites concerned, largest first.
+    /// The sites concerned, largest first. At most 12 are listed.
     pub sites: Vec<Share>,
 }
 
 impl Finding {
     const MAX_SITES: usize = 12;
 
-    /// A finding about these sites, with nothing said yet.
+    /// A finding with the totals, stack and purpose of these sites. The caller adds the rest.
     pub(super) fn about(kind: Kind, mut sites: Vec<(SiteId, Amount)>, tracker: &Tracker) -> Self {
         sites.sort_by_key(|&(site, amount)| (std::cmp::Reverse(amount.bytes), site));
         let shares = sites.iter().take(Self::MAX_SITES);
@@ -217,6 +274,7 @@ impl Finding {
         }
     }
 
+    /// The verdict that this finding supports. Survivors are healthy.
     pub fn verdict(&self) -> Verdict {
         match self.kind {
             Kind::Survivor => Verdict::Healthy,

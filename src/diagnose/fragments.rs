@@ -1,4 +1,5 @@
-//! Memory that the pool holds and cannot use: gaps beside live blocks, and pending blocks.
+//! Findings about memory that the pool holds and cannot use: gaps beside live blocks, the caches of
+//! other streams, and pending blocks.
 
 use super::card::CardLedger;
 use super::finding::{Finding, Kind, Verdict};
@@ -8,11 +9,13 @@ use crate::track::{Amount, SiteId, Tracker};
 use crate::units::{MIB, count, size};
 use rustc_hash::FxHashMap;
 
+/// The sizes of a segment's free blocks.
 fn gaps(segment: &SegmentView) -> impl Iterator<Item = u64> {
     segment.blocks.iter().filter(|block| block.state == State::Free).map(|block| block.size)
 }
 
-/// The sites of the blocks in `state`. Each is charged its share of `weight(segment)`.
+/// Divides each segment's `weight` among the sites of its blocks in `state`, in proportion to their
+/// sizes. `weight` is given the segment and the total size of those blocks.
 fn charge(
     segments: &[SegmentView],
     state: State,
@@ -33,8 +36,8 @@ fn charge(
     sites.into_iter().collect()
 }
 
-/// Free bytes of the shared cache that would cover the request, had they been in one piece.
-/// A site's bytes are the gaps that its blocks pin.
+/// The finding for free bytes of the shared cache that would have covered the request, had they
+/// been in one piece. A site's bytes are the gaps that its blocks pin.
 pub(super) fn fragmentation(
     pool: &Pool,
     tracker: &Tracker,
@@ -71,6 +74,8 @@ pub(super) fn fragmentation(
     }
 }
 
+/// Says whether `max_split_size_mb` or `expandable_segments` would have freed `shortfall` bytes,
+/// going by the gaps in `segments`.
 fn settings_advice(segments: &[SegmentView], pool: &Pool, shortfall: u64) -> String {
     if pool.policy().paged && pool.has_pages() {
         return "The gaps share their pages with live blocks, so no setting would help.".into();
@@ -105,7 +110,7 @@ fn settings_advice(segments: &[SegmentView], pool: &Pool, shortfall: u64) -> Str
     format!("{split} {expand}")
 }
 
-/// Free bytes of the shared cache that only streams other than `stream` may use.
+/// The finding for free bytes of the shared cache that only streams other than `stream` may use.
 pub(super) fn stream_cache(pool: &Pool, tracker: &Tracker, stream: u64) -> Finding {
     let is_stranded = |segment: &SegmentView| {
         segment.pool.is_none() && segment.stream != stream && gaps(segment).next().is_some()
@@ -123,7 +128,8 @@ pub(super) fn stream_cache(pool: &Pool, tracker: &Tracker, stream: u64) -> Findi
     }
 }
 
-/// Findings for a job that did not fail, but left a quarter of the card or more unusable.
+/// Findings for a job that did not fail, but has over a quarter of its room idle in the caches of
+/// side streams, or pending.
 pub fn stranded(pool: &Pool, tracker: &Tracker, card: &CardLedger) -> Vec<Finding> {
     let is_much = |bytes: u64| bytes > card.room() / 4;
     let mut findings = Vec::new();
@@ -140,6 +146,7 @@ pub fn stranded(pool: &Pool, tracker: &Tracker, card: &CardLedger) -> Vec<Findin
     findings
 }
 
+/// The finding for freed blocks that wait for other streams.
 pub(super) fn pending(pool: &Pool, tracker: &Tracker) -> Finding {
     let segments: Vec<_> = pool.segments().collect();
     let sites = charge(&segments, State::Pending, |_, bytes| bytes);

@@ -1,4 +1,7 @@
-//! Which sites leak, and the findings that they make together.
+//! Finding the sites that leak, and grouping them into findings.
+//!
+//! `rise.rs` judges each site's trend by itself. This file adds the rules that need other sites, or
+//! the purpose of the blocks.
 
 use super::finding::{Age, Finding, Growth, HolderKind, Holders, Kind, Purpose, Verdict};
 use super::rise::{self, Rise};
@@ -7,26 +10,31 @@ use crate::track::{Amount, Ledger, Site, SiteId, Tracker};
 use crate::units::{count, grouped, rate};
 
 const MAX_FINDINGS: usize = 50;
+/// The advice for a leak whose holder has not been searched for.
 const GENERAL_ADVICE: &str = "Something keeps these tensors. Keep numbers (.item()) or CPU copies (.detach().cpu()) instead, or bound the container.";
 
 /// One leaking site at one moment.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Leak {
+    /// The site that allocates the leaked blocks.
     pub site: SiteId,
+    /// The growth that makes it a leak.
     pub rise: Rise,
+    /// The site's live blocks, now or at the end of the latest step, whichever is more bytes.
     held: Amount,
     age: Age,
 }
 
 impl Leak {
     fn new(id: SiteId, site: &Site, rise: Rise, ledger: &Ledger) -> Self {
-        // A job's variables are often gone by the time it is judged.
+        // A job's variables are often gone by the time it is judged, so the last step may show
+        // more.
         let holding =
             if site.live.all.bytes > site.settled.all.bytes { &site.live } else { &site.settled };
         Self { site: id, rise, held: holding.all, age: Age::of(holding, ledger) }
     }
 
-    /// Whether the two began together and rise equally often.
+    /// Whether the two leaks began at about the same step and have risen about equally often.
     fn keeps_time_with(&self, other: &Self) -> bool {
         let (ours, theirs) = (self.rise, other.rise);
         let slack = 1 + ours.rises / 20;
@@ -35,7 +43,7 @@ impl Leak {
     }
 }
 
-/// Fastest first.
+/// The sites that are leaking now, fastest first.
 pub fn leaks(tracker: &Tracker) -> Vec<Leak> {
     leaks_over(MIN_STEPS, tracker)
 }
@@ -51,7 +59,8 @@ pub(super) fn leaks_over(min_steps: u64, tracker: &Tracker) -> Vec<Leak> {
     if leaks.is_empty() {
         return leaks;
     }
-    // A full queue that gets a new producer: another site loses what this one gains.
+    // Growth is no leak while another site steadily loses about as many blocks. That happens when a
+    // full queue gets a new producer.
     let falling: Vec<_> = ledger
         .sites()
         .map(|(_, site)| &site.trend)
@@ -65,6 +74,7 @@ pub(super) fn leaks_over(min_steps: u64, tracker: &Tracker) -> Vec<Leak> {
                 && 10 * other.decline.blocks >= 9 * rise.blocks()
         })
     });
+    // Workspaces never leak. Gradients and optimizer state need more evidence than other blocks.
     let models_pile_up =
         leaks.iter().any(|leak| Purpose::of(leak.site, tracker) == Purpose::Parameters);
     leaks.retain(|leak| match Purpose::of(leak.site, tracker) {
@@ -79,11 +89,13 @@ pub(super) fn leaks_over(min_steps: u64, tracker: &Tracker) -> Vec<Leak> {
     leaks
 }
 
+/// The combined growth, in bytes a step.
 fn total_rate(leaks: &[Leak]) -> f64 {
     leaks.iter().map(|leak| leak.rise.bytes_per_step()).sum()
 }
 
-/// Lines that leak together: into one holder or, where that is not known, in the same steps.
+/// Groups the leaks that share a holder or, where that is not known, rise in the same steps. The
+/// fastest group comes first.
 pub fn groups(leaks: &[Leak], holders: &Holders) -> Vec<Vec<Leak>> {
     let holder = |leak: &Leak| holders.get(&leak.site).filter(|it| it.is_known());
     let mut groups: Vec<Vec<Leak>> = Vec::new();
@@ -101,7 +113,8 @@ pub fn groups(leaks: &[Leak], holders: &Holders) -> Vec<Vec<Leak>> {
     groups
 }
 
-/// Fastest first. `headroom` is how many more bytes the card has room for at the job's peak.
+/// One finding for each of the [`groups`], fastest first. `headroom` is how many more bytes the
+/// card has room for at the job's peak. Without it there is no forecast.
 pub fn leak_findings(
     leaks: &[Leak],
     tracker: &Tracker,
@@ -142,6 +155,7 @@ pub fn leak_findings(
     groups(leaks, holders).iter().take(MAX_FINDINGS).map(finding).collect()
 }
 
+/// A sentence such as `+4.0 MiB a step since step 1, from 2 sites.`
 fn summary(bytes_per_step: f64, growth: &Growth, sites: usize) -> String {
     let pace = match growth.every_steps {
         Some(steps) => format!(

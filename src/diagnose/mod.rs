@@ -1,5 +1,7 @@
-//! From evidence to findings. Everything here only reads the pool and the tracker, and never calls
-//! the driver. [`rank`] is the one place that decides why a request failed.
+//! Diagnosis: turning what the pool and the tracker know into findings.
+//!
+//! Everything here only reads the two, and never calls the driver. [`rank`] is the one place that
+//! decides why a request failed.
 #![forbid(unsafe_code)]
 
 mod card;

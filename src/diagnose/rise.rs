@@ -1,33 +1,47 @@
-//! Whether a site's trend is a leak: a rise that is permanent, steady and still going on.
+//! Judging whether one site's trend is a leak: growth that is permanent, steady and still going on.
+//!
+//! The evidence is the site's high-water marks, each of which is a *record*. Every record after the
+//! first is a *rise*, and the wait for it is a *pause*. docs/detection.md states the rules.
 
 use super::thresholds::*;
 use crate::track::{BREAK, HighWaterMarks, Level, Record, Time, Trend};
 
+/// A site's growth from one record to a later one.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Rise {
+    /// The site's level where the growth began.
     pub first: Level,
+    /// Its level at the latest record.
     pub last: Level,
+    /// How many records followed `first`.
     pub rises: u64,
-    /// Including those before a long pause.
+    /// As `rises`, but including those before a long pause, which are otherwise ignored.
     pub rises_ever: u64,
-    /// The steps from first to last, counting only those of the kind in which it grows.
+    /// The steps from `first` to `last`, counting only those of the kind in which the site grows.
     pub steps: u64,
 }
 
 impl Rise {
+    /// The bytes gained from `first` to `last`.
     pub fn bytes(&self) -> u64 {
         self.last.bytes - self.first.bytes
     }
 
+    /// The mean rate of growth over `steps`.
     pub fn bytes_per_step(&self) -> f64 {
         self.bytes() as f64 / self.steps as f64
     }
 
+    /// The blocks gained from `first` to `last`, or 0 if their number fell.
     pub fn blocks(&self) -> u64 {
         self.last.blocks.saturating_sub(self.first.blocks)
     }
 }
 
+/// The site's growth, if it is a leak that has lasted `min_steps` and is still going on at `now`.
+///
+/// If the peaks rise but fail the tests, the troughs are tried: rising lows show a leak beneath
+/// memory that is cleared now and then.
 pub(super) fn ongoing(trend: &Trend, now: Time, min_steps: u64) -> Option<Rise> {
     let peaks = Records::new(&trend.peaks)?;
     if !peaks.is_going_on(now) {
@@ -45,15 +59,18 @@ pub(super) fn ongoing(trend: &Trend, now: Time, min_steps: u64) -> Option<Rise> 
     })
 }
 
-/// The records since growth began.
+/// The records since growth began. The series is thinned, so rises are counted by `ordinal`.
 struct Records<'a> {
     first: &'a Record,
+    /// Every record after `first`, including `last`.
     rest: &'a [Record],
     last: &'a Record,
+    /// Whether at least four fifths of the rises came in training steps.
     in_training: bool,
 }
 
 impl<'a> Records<'a> {
+    /// Takes the records after any long pause. `None` if fewer than two are left.
     fn new(marks: &'a HighWaterMarks) -> Option<Self> {
         let mut records = marks.records();
         while let Some(at) = break_in(records) {
@@ -66,6 +83,8 @@ impl<'a> Records<'a> {
         Some(Self { first, rest, last, in_training })
     }
 
+    /// Reads `time` in the steps that this growth is timed by. Growth in training counts only
+    /// training steps, so that a long evaluation does not look like a plateau.
     fn read(&self, time: Time) -> u64 {
         if self.in_training { time.train_steps } else { time.steps }
     }
@@ -82,6 +101,8 @@ impl<'a> Records<'a> {
         self.rest.iter().map(|record| self.read(record.pause)).max().unwrap_or(0)
     }
 
+    /// Whether the wait since the last rise is within the grace steps, or within about twice the
+    /// longest pause so far. With few rises, only one and a half times is allowed.
     fn is_going_on(&self, now: Time) -> bool {
         let pause = self.longest_pause();
         let max_pause = if self.rises() < MANY_RISES { pause + pause / 2 } else { 2 * pause };
@@ -89,10 +110,13 @@ impl<'a> Records<'a> {
         self.read(now) - self.read(self.last.level.time) <= grace_steps.max(max_pause + 1)
     }
 
+    /// Whether the growth keeps its pace. A few rises must come at regular intervals. Of many, the
+    /// later half may be at most `SLOWDOWN` times as slow as the earlier.
     fn is_steady(&self) -> bool {
         let (rises, span) = (self.rises(), self.between(self.first, self.last));
         if rises < MANY_RISES {
-            // Two rises are regular by chance quite often, so they get the least slack.
+            // The longest pause may be 1.1 to 1.5 times the mean. Two rises are regular by chance
+            // quite often, so they get the least slack.
             return self.longest_pause() * rises * 10 <= span * (7 + 2 * rises.min(4));
         }
         let halfway = self.first.ordinal + rises / 2;
@@ -110,11 +134,13 @@ impl<'a> Records<'a> {
             <= u128::from(SLOWDOWN * self.between(self.first, middle)) * u128::from(late)
     }
 
+    /// Whether a second pause is at least nine tenths as long as the longest.
     fn has_equal_pauses(&self) -> bool {
         let longest = self.longest_pause();
         self.rest.iter().filter(|record| 10 * self.read(record.pause) >= 9 * longest).count() > 1
     }
 
+    /// The growth, if it has enough rises, spans `min_steps` and is steady.
     fn rise(&self, min_steps: u64) -> Option<Rise> {
         let (first, last, rises) = (self.first.level, self.last.level, self.rises());
         let (all, train) =
@@ -129,14 +155,16 @@ impl<'a> Records<'a> {
         let enough = if rise.blocks() >= MIN_RISES {
             rises >= MIN_RISES
         } else {
-            // Inputs that are resized now and then stay the same for many steps in between.
+            // One block must grow in at least half of the steps that allocate it. Inputs that are
+            // resized now and then stay the same for many steps in between.
             rises >= MIN_RISES_OF_ONE_BLOCK && 2 * rises >= last.active_steps - first.active_steps
         };
         (enough && all >= min_steps && self.is_steady()).then_some(rise)
     }
 }
 
-/// The record after a pause that dwarfs every other.
+/// The index of the record after a pause that is over `BREAK` times as long as every other. Growth
+/// is taken to begin anew there.
 fn break_in(records: &[Record]) -> Option<usize> {
     let pauses = || records.iter().map(|record| record.pause.steps).enumerate().skip(1);
     let (at, longest) = pauses().max_by_key(|&(_, pause)| pause)?;

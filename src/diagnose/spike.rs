@@ -1,10 +1,11 @@
-//! Sites whose blocks in one step are far larger than usual.
+//! Spikes: sites whose blocks in one step are far larger than usual.
 
 use super::finding::{Finding, Kind, Verdict};
 use crate::track::{Amount, Outlier, SiteId, Tracker};
 use crate::units::{grouped, size};
 
-/// The spike that the refused `request` is part of or follows, and its bytes beyond the usual.
+/// Looks for outsized blocks in the open step, counting the refused `request` (a site and a size)
+/// as if it had been met. Returns the bytes beyond the sites' usual sizes, and the finding.
 pub(super) fn spike(tracker: &Tracker, request: (SiteId, u64)) -> Option<(u64, Finding)> {
     let step = tracker.clock().now().steps + 1;
     let (mut excess, mut sites) = (0, Vec::new());
@@ -15,6 +16,7 @@ pub(super) fn spike(tracker: &Tracker, request: (SiteId, u64)) -> Option<(u64, F
             Amount { bytes: young.bytes + asked, blocks: young.blocks + u64::from(asked > 0) };
         let largest = site.largest_in_step.min(young.bytes).max(asked);
         if let Some(outlier) = site.outlier(largest, step, || tracker.is_plain(id)) {
+            // All the site's blocks of this step are taken to be as inflated as its largest.
             excess += (amount.bytes as f64 * (1.0 - outlier.median as f64 / largest as f64)) as u64;
             sites.push((id, amount, outlier));
         }
@@ -24,6 +26,7 @@ pub(super) fn spike(tracker: &Tracker, request: (SiteId, u64)) -> Option<(u64, F
     Some((excess, spike_finding(sites, outlier, tracker)))
 }
 
+/// The finding for a spike at `sites`. Its summary describes `outlier`.
 pub fn spike_finding(sites: Vec<(SiteId, Amount)>, outlier: Outlier, tracker: &Tracker) -> Finding {
     Finding {
         summary: format!(

@@ -4,33 +4,41 @@ use crate::track::{Function, SiteId, Stacks, Tracker};
 use crate::units::count;
 use serde::{Deserialize, Serialize};
 
-/// A longer stack loses its middle.
+/// How many frames are kept at each end of a stack. A deeper stack loses its middle.
 const INNERMOST: usize = 192;
 const OUTERMOST: usize = 63;
+/// The file name of a placeholder line.
 const GAP: &str = "<vramscope>";
 
+/// One frame of a stack, by source line.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Line {
+    /// The path of the source file.
     pub file: String,
+    /// The line's number, or 0 in a placeholder for frames that were left out.
     pub line: u32,
+    /// The name of the function that the line is in.
     pub function: String,
+    /// Whether the code is a library's, and not the user's own.
     pub library: bool,
 }
 
-/// Innermost first, down to the user's outermost function.
+/// A call stack, from the innermost frame to the user's outermost function.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stack(pub Vec<Line>);
 
-/// Stands for frames that are not kept.
+/// A placeholder line for frames that are not kept.
 fn gap(what: String) -> Line {
     Line { file: GAP.into(), line: 0, function: format!("({what})"), library: true }
 }
 
 impl Stack {
+    /// The stack of `site`. In a very deep one, a placeholder replaces the middle.
     pub fn of(site: SiteId, tracker: &Tracker) -> Self {
         Self::within(site, tracker.stacks())
     }
 
+    /// As [`Self::of`], for a caller that has only the tracker's stacks.
     pub(crate) fn within(site: SiteId, stacks: &Stacks) -> Self {
         let mut lines: Vec<_> = stacks.lines(site).collect();
         if let Some(outermost) = lines.iter().rposition(|(function, _)| !function.library) {
@@ -44,18 +52,19 @@ impl Stack {
         Self(inner.chain(middle).chain(rest[hidden..].iter().copied().map(Line::of)).collect())
     }
 
-    /// ` at train.py:12 in main`, or nothing.
+    /// The own line as a phrase, such as ` at train.py:12 in main`. An empty stack gives nothing.
     pub fn at(&self) -> String {
         self.own_line().map(|line| format!(" at {line}")).unwrap_or_default()
     }
 
-    /// The user's innermost line, or failing that the library's.
+    /// The innermost line in the user's code or, if there is none, the innermost of all.
     pub fn own_line(&self) -> Option<&Line> {
         self.0.iter().find(|line| !line.library).or(self.0.first())
     }
 }
 
 impl Line {
+    /// Copies a function and a line number from the tracker's stacks.
     pub(crate) fn of((Function { file, name, library, .. }, line): (&Function, u32)) -> Self {
         Self { file: file.clone(), line, function: name.clone(), library: *library }
     }

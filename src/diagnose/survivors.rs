@@ -1,4 +1,4 @@
-//! Blocks that outlive steps and do no harm.
+//! Survivors: blocks that outlive steps at sites that do not leak, such as parameters.
 
 use super::finding::{Age, Finding, Kind};
 use super::leaks::Leak;
@@ -8,8 +8,8 @@ use rustc_hash::FxHashSet;
 
 const MAX_FINDINGS: usize = 50;
 
-/// The sites with blocks that have lived through a whole step and are not leaking, largest first.
-/// In a job without steps, the sites with blocks live now.
+/// One finding for each site that is not in `leaks` and has blocks that lived through a whole step,
+/// largest first. In a job of fewer than two steps, any block that is live now counts.
 pub fn survivors(tracker: &Tracker, leaks: &[Leak]) -> Vec<Finding> {
     let ledger = tracker.ledger();
     let has_steps = ledger.now().steps > 1;

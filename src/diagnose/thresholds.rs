@@ -4,17 +4,19 @@ use crate::units::GIB;
 
 /// Growth is not judged on fewer steps than this, unless it has already filled the card.
 pub const MIN_STEPS: u64 = 8;
-/// Rises needed where blocks pile up, and where one block is replaced by larger ones.
+/// The rises (new high-water marks) that a leak needs where blocks pile up.
 pub const MIN_RISES: u64 = 2;
+/// The rises that a leak needs where one block is replaced by ever larger ones.
 pub const MIN_RISES_OF_ONE_BLOCK: u64 = 6;
-/// With fewer rises than this, they must also come at regular intervals.
+/// Growth with fewer rises than this is a leak only if they come at regular intervals.
 pub const MANY_RISES: u64 = 8;
-/// A rise must be this many times what the site has ever given back. Outputs that are cleared each
+/// A site's growth must exceed this many times its max drawdown. Outputs that are cleared each
 /// epoch, and batches of random size, never get there.
 pub const PERMANENCE: u64 = 2;
-/// Growth is levelling off if the later half of its rises took this many times as long.
+/// Growth is levelling off if its later rises took over this many times as long as its earlier.
 pub const SLOWDOWN: u64 = 3;
-/// A job may end with up to this many steps of something else.
+/// The most grace steps that a leak gets. These are steps without a rise after which it still
+/// counts as going on, since a job may end with some steps of other work.
 pub const MAX_GRACE_STEPS: u64 = 20;
 /// Gradients and optimizer state grow whenever layers are unfrozen, so they need this many rises
 /// of their own, or one in every other step, unless whole models pile up.
@@ -22,7 +24,9 @@ pub const MIN_RISES_OF_TRAINING_STATE: u64 = 32;
 /// Every card has a CUDA context outside the allocator. Only more than a fifth of the card, or
 /// more than this, is to blame.
 pub const NOTABLE_OUTSIDE: u64 = 2 * GIB;
-/// A retained graph can fill a card in a handful of steps.
+/// Replaces [`MIN_STEPS`] at an out-of-memory error, since a retained graph can fill a card in a
+/// handful of steps.
 pub const MIN_STEPS_TO_FILL: u64 = 2;
-/// Fragmentation is not promised a cure where live blocks take this many percent of the card.
+/// If live blocks take this percentage of the allocator's room, the advice for fragmentation warns
+/// that the job may not fit even without gaps.
 pub const NEARLY_FULL: u64 = 85;

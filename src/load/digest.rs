@@ -1,27 +1,39 @@
-//! What tells one rank's story from another's.
+//! The few facts of a report by which the ranks of a run are compared and grouped.
 
 use crate::diagnose::{Line, Verdict};
 use crate::report::Report;
 
+/// A summary of one process's report, small enough to keep for every rank.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Digest {
+    /// The name of the machine that the process ran on.
     pub host: String,
+    /// Its process id on that machine.
     pub pid: u32,
+    /// The rank that the report states.
     pub rank: Option<u32>,
+    /// Whether the process had yet to exit when it wrote the report.
     pub running: bool,
+    /// When a running job wrote the report, in seconds since 1970.
     pub written: Option<f64>,
+    /// The report's verdict.
     pub verdict: Verdict,
-    /// The verdict, and the kinds of the other findings.
+    /// The verdict, then each other kind of problem among the findings, once.
     pub kinds: Vec<Verdict>,
+    /// The own line of the finding behind the verdict. Healthy and `outside` verdicts have none.
     pub line: Option<Line>,
+    /// The rate of the leak behind the verdict, if there is one.
     pub bytes_per_step: Option<f64>,
+    /// The most bytes that were live at once on the report's main device.
     pub peak: u64,
+    /// The number of steps on that device.
     pub steps: u64,
-    /// The time and the step of the first error that it did not get over.
+    /// The time, if known, and the step of the earliest error that the job did not recover from.
     pub failure: Option<(Option<f64>, u64)>,
 }
 
 impl Digest {
+    /// Summarises `report`.
     pub fn of(report: &Report) -> Self {
         let findings = report.findings.iter().map(|entry| &entry.finding);
         let top = findings.clone().next().filter(|_| report.verdict != Verdict::Healthy);

@@ -1,5 +1,7 @@
-//! Which files a path means. Jobs write `REPORT_DIR/RUN/PROCESS/report.json`, and the user may name
-//! any of these levels, or a folder above them.
+//! Finding the files that a path means.
+//!
+//! Jobs write `REPORT_DIR/RUN/PROCESS/report.json`, and the user may name any of these levels, or a
+//! folder above them. The search is breadth first, and stops at the first level that has reports.
 
 use super::ReadError;
 use crate::report::FILE_NAME;
@@ -14,22 +16,24 @@ use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-/// Enough for a folder of hosts, each with its folder of runs.
+/// How deep the search goes. This is enough for a folder of hosts, each with its folder of runs.
 const MAX_LEVELS: usize = 5;
+/// The search gives up after this many directory entries.
 const MAX_ENTRIES: u64 = 1_000_000;
-/// What a folder with no `report.json` is searched for, in this order.
+/// The extensions that a folder with no `report.json` is searched for, in order of preference.
 const OTHER_FILES: [&[&str]; 3] = [&["pickle", "pkl"], &[trace::EXTENSION], &["json"]];
 
 /// The files of one run.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Found {
+    /// Their paths, sorted.
     pub files: Vec<PathBuf>,
-    /// How many runs it was the latest of.
+    /// How many runs were found. These files are those of the latest.
     pub runs: usize,
 }
 
 impl Found {
-    /// The deepest folder that holds them all.
+    /// The deepest folder that holds all the files.
     pub fn folder(&self) -> &Path {
         let holds_all = |folder: &&Path| self.files.iter().all(|file| file.starts_with(folder));
         let folders = self.files.first().into_iter().flat_map(|file| file.ancestors().skip(1));
@@ -37,8 +41,8 @@ impl Found {
     }
 }
 
-/// A file is itself. A folder gives the reports that are nearest below it, and of several runs the
-/// latest. `None` if it holds nothing to read.
+/// Finds the files to read at `path`. A file stands for itself. A folder gives the reports that are
+/// nearest below it, from the latest run if there are several. `None` if it holds nothing to read.
 pub fn locate(path: &Path) -> Result<Option<Found>, ReadError> {
     if !path.metadata()?.is_dir() {
         return Ok(Some(Found { files: vec![path.into()], runs: 1 }));
@@ -79,8 +83,9 @@ pub fn locate(path: &Path) -> Result<Option<Found>, ReadError> {
     Ok(others)
 }
 
-/// Snapshots of many ranks, traces whose reports are lost, or reports that were renamed. Since any
-/// program may have written a pickle or JSON, those must lie in the folder itself.
+/// The fallback where there is no report: snapshots of many ranks, traces whose reports are lost,
+/// or reports that were renamed. Since any program may have written a pickle or JSON, those must
+/// lie in the named folder itself.
 fn other_files(files: &[PathBuf], level: usize) -> Option<Found> {
     let has =
         |endings: &[&str], file| unpacked_extension(file).is_some_and(|it| endings.contains(&it));
@@ -90,7 +95,9 @@ fn other_files(files: &[PathBuf], level: usize) -> Option<Found> {
     latest(kinds.find(|files| !files.is_empty())?, level)
 }
 
-/// Folders of one name are one run, gathered from the disks of several hosts. So are the latest
+/// Groups files that lie `level` folders below the named one into runs, and returns the latest.
+///
+/// Run folders of one name are one run, gathered from the disks of several hosts. So are the latest
 /// folders if no rank is in two of them: ranks that know nothing of each other each name their own.
 fn latest(files: Vec<PathBuf>, level: usize) -> Option<Found> {
     let mut runs = BTreeMap::<_, Vec<PathBuf>>::new();
@@ -115,6 +122,8 @@ fn latest(files: Vec<PathBuf>, level: usize) -> Option<Found> {
     Some(Found { files, runs: runs.len() + 1 })
 }
 
+/// A key that orders runs by time: when the newest file was written, in milliseconds since 1970,
+/// and then its exact modification time.
 fn last_change(files: &[PathBuf]) -> Option<(i64, (i64, i64))> {
     let times = files.iter().filter_map(|file| {
         let about = file.metadata().ok().filter(fs::Metadata::is_file)?;
@@ -125,7 +134,7 @@ fn last_change(files: &[PathBuf]) -> Option<(i64, (i64, i64))> {
     Some((written(file).unwrap_or(milliseconds), modified))
 }
 
-/// From a name such as `rank3-host-42/report.json` or `snapshot_rank_3.pickle`.
+/// Reads the rank from a path such as `rank3-host-42/report.json` or `snapshot_rank_3.pickle`.
 pub(super) fn rank_in(path: &Path) -> Option<u32> {
     path.iter().rev().take(2).find_map(|name| {
         let name = name.to_string_lossy();
@@ -135,7 +144,8 @@ pub(super) fn rank_in(path: &Path) -> Option<u32> {
     })
 }
 
-/// In milliseconds. Copying changes a file's time, but not the one near the start of its text.
+/// The `written` field near the start of a report, in milliseconds since 1970. Unlike the file's
+/// modification time, it survives copying.
 fn written(file: &Path) -> Option<i64> {
     let mut head = Vec::new();
     fs::File::open(file).ok()?.take(512).read_to_end(&mut head).ok()?;

@@ -1,4 +1,4 @@
-//! Opening a file or a pipe without hanging, and telling its format from its first bytes.
+//! Opening a file or a pipe without hanging, and recognising its format by its first bytes.
 
 use super::{Format, ReadError};
 use crate::util::unpack::unpacked;
@@ -9,19 +9,22 @@ use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+/// How many bytes are read ahead to recognise the format.
 const HEAD: u64 = 4096;
-/// The program at the other end of a named pipe may start after this one.
+/// How long a named pipe may have no writer, since that program may start after this one.
 const WAIT_FOR_WRITER: Duration = Duration::from_secs(1);
 
+/// An open file or pipe, decompressed, with its first bytes read ahead.
 pub(super) struct Input<'a> {
     /// The first bytes, decompressed.
     head: Vec<u8>,
     rest: Box<dyn Read + 'a>,
-    /// On disk. A pipe has none.
+    /// The file's size on disk, in bytes. A pipe has none.
     pub length: Option<u64>,
 }
 
 impl<'a> Input<'a> {
+    /// Opens an ordinary file or a pipe, and refuses anything else.
     pub fn open(path: &Path) -> Result<Self, ReadError> {
         let about = path.metadata()?;
         let open = |flags| File::options().read(true).custom_flags(flags).open(path);
@@ -29,24 +32,26 @@ impl<'a> Input<'a> {
             kind if kind.is_file() => Self::new(Box::new(open(0)?), Some(about.len())),
             kind if kind.is_fifo() => {
                 let file = open(libc::O_NONBLOCK)?;
-                Self::new(Box::new(Pipe { file, unheard_since: Some(Instant::now()) }), None)
+                Self::new(Box::new(Pipe { file, waiting_since: Some(Instant::now()) }), None)
             }
             kind if kind.is_dir() => Err(ReadError::of("it is a folder, not a file")),
             _ => Err(ReadError::of("it is a device or a socket, not a file")),
         }
     }
 
+    /// Wraps `source` in a decompressor if it needs one, and reads its first bytes.
     pub fn new(source: Box<dyn Read + 'a>, length: Option<u64>) -> Result<Self, ReadError> {
         let (mut head, mut rest) = (Vec::new(), unpacked(source)?);
         rest.by_ref().take(HEAD).read_to_end(&mut head)?;
         Ok(Self { head, rest, length })
     }
 
-    /// As UTF-8 with no byte-order mark.
+    /// The whole input as UTF-8, with no byte-order mark.
     pub fn text(self) -> impl Read + 'a {
         decoded(Cursor::new(self.head).chain(self.rest))
     }
 
+    /// Recognises the format by the first bytes. The error names some common wrong kinds of file.
     pub fn format(&self) -> Result<Format, ReadError> {
         let head = &self.head[..];
         if head.starts_with(&crate::trace::SIGNATURE[..2]) {
@@ -58,6 +63,7 @@ impl<'a> Input<'a> {
         let mut text = Vec::new();
         decoded(head).read_to_end(&mut text)?;
         let text = String::from_utf8_lossy(&text);
+        // A text trace is known by its first line that is neither blank nor a comment.
         let event = text.lines().map(str::trim).find(|it| !it.is_empty() && !it.starts_with('#'));
         let words = Vec::from_iter(event.unwrap_or_default().split_whitespace());
         let is_whole = (head.len() as u64) < HEAD;
@@ -76,27 +82,31 @@ impl<'a> Input<'a> {
     }
 }
 
+/// Converts UTF-16 that has a byte-order mark to UTF-8, and drops the mark.
 fn decoded(bytes: impl Read) -> impl Read {
     DecodeReaderBytesBuilder::new().build(bytes)
 }
 
-/// Opened without blocking, since a pipe with no writer would block for ever.
+/// A pipe that is opened without blocking and then polled, since opening one that has no writer
+/// would block for ever.
 struct Pipe {
     file: File,
-    unheard_since: Option<Instant>,
+    /// When the pipe was opened, until its first bytes arrive. Until then, a read of nothing means
+    /// that there is no writer yet, and not that the input has ended.
+    waiting_since: Option<Instant>,
 }
 
 impl Read for Pipe {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         loop {
-            match (self.file.read(buffer), self.unheard_since) {
+            match (self.file.read(buffer), self.waiting_since) {
                 (Ok(0), Some(start)) if start.elapsed() > WAIT_FOR_WRITER => {
                     return Err(io::Error::other("it is a pipe, and nothing was written to it"));
                 }
                 (Ok(0), Some(_)) => {}
                 (Err(error), _) if error.kind() == io::ErrorKind::WouldBlock => {}
                 (result, _) => {
-                    self.unheard_since = None;
+                    self.waiting_since = None;
                     return result;
                 }
             }

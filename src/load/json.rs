@@ -1,4 +1,5 @@
-//! `report.json`, and what is wrong with a file that is not one.
+//! Parsing `report.json` within limits of size and depth, and explaining why a file is not a report
+//! that this release can read.
 
 use super::input::Input;
 use super::{Loaded, ReadError};
@@ -10,14 +11,14 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 use std::io::Read;
 
-/// A device takes 1 or 2 MiB.
+/// The most JSON that is read, after decompression. One device takes 1 or 2 MiB.
 pub const MAX_BYTES: u64 = 256 * MIB;
-/// A report has 9 levels.
+/// The deepest nesting of JSON that is accepted. A report has 9 levels.
 pub const MAX_DEPTH: usize = 64;
-/// serde quotes the values that it does not like, however long.
+/// The most characters quoted in an error. serde quotes a value that it rejects, however long.
 const MAX_COMPLAINT: usize = 160;
 
-/// What every format of report has.
+/// The fields that every format of report has, by which an unreadable one is recognised.
 #[derive(Deserialize)]
 struct Head {
     format: Option<Value>,
@@ -26,6 +27,7 @@ struct Head {
     findings: Option<IgnoredAny>,
 }
 
+/// Parses the input as a report, and keeps its text. Invalid UTF-8 is replaced, not refused.
 pub(super) fn read(input: Input) -> Result<Loaded, ReadError> {
     let too_large =
         || ReadError(format!("it is JSON of over {}, a report's limit", size(MAX_BYTES)));
@@ -49,7 +51,8 @@ pub(super) fn read(input: Input) -> Result<Loaded, ReadError> {
     }
 }
 
-/// serde_json has a limit of its own, but not in the fields that it skips.
+/// Whether the JSON nests deeper than [`MAX_DEPTH`]. serde_json has a limit of its own, but not in
+/// the fields that it skips.
 fn is_too_deep(json: &[u8]) -> bool {
     let (mut bytes, mut depth) = (json.iter(), 0usize);
     while let Some(byte) = bytes.next() {
@@ -68,6 +71,8 @@ fn is_too_deep(json: &[u8]) -> bool {
     false
 }
 
+/// Says why `text` was refused: it is cut off, not JSON, not a report, from a newer release, or
+/// damaged. `complaint` is the parser's own message.
 fn explain(text: &str, complaint: String) -> ReadError {
     let short = |text: &str| text.chars().take(MAX_COMPLAINT).collect::<String>();
     // A file system that loses the end of a file can leave zeros there.

@@ -20,10 +20,10 @@ use input::Input;
 use std::io::{self, Read};
 use std::path::Path;
 
-/// Told how much of some work is done, and how much there is.
+/// A callback that is given how much of some work is done, and how much there is in all.
 pub type Progress<'a> = &'a mut dyn FnMut(u64, u64);
 
-/// One line, which follows the file's name.
+/// Why a file cannot be read, as one line that is printed after the file's name.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct ReadError(pub String);
@@ -46,22 +46,30 @@ impl From<io::Error> for ReadError {
     }
 }
 
+/// The kinds of file that can be read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
+    /// A `report.json`.
     Report,
+    /// A recording of a job, in vramscope's binary format or as text.
     Trace,
+    /// A PyTorch memory snapshot.
     Snapshot,
 }
 
+/// The result of reading one file.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Loaded {
+    /// The report that the file holds, or that replaying it gave.
     pub report: Report,
-    /// The file's own JSON, which may have fields that `report` lacks.
+    /// The file's own JSON, which may have fields that `report` lacks. `None` for a trace or a
+    /// snapshot.
     pub json: Option<String>,
 }
 
 impl Loaded {
-    /// As if the process had used no other device.
+    /// Narrows the report and its JSON to one device, as if the process had used no other. It fails
+    /// if there is no device of that name.
     pub fn of_device(self, name: &str) -> Result<Self, ReadError> {
         let Some(report) = self.report.of_device(name) else {
             let names = Vec::from_iter(self.report.devices.iter().take(16).map(|it| &*it.name));
@@ -79,7 +87,7 @@ impl Loaded {
     }
 }
 
-/// What an ordinary file holds, going by its first bytes.
+/// Recognises what an ordinary file holds by its first bytes.
 pub fn format(path: &Path) -> Result<Format, ReadError> {
     if !path.metadata()?.is_file() {
         return Err(ReadError::of("it is not an ordinary file"));
@@ -87,7 +95,7 @@ pub fn format(path: &Path) -> Result<Format, ReadError> {
     Input::open(path)?.format()
 }
 
-/// The report in a file or a pipe, or the one that a trace or a snapshot gives.
+/// Reads a report from a file or a pipe, or makes one by replaying a trace or a snapshot.
 pub fn read(path: &Path, progress: Progress) -> Result<Loaded, ReadError> {
     let input = Input::open(path)?;
     let report = match input.format()? {
@@ -101,7 +109,7 @@ pub fn read(path: &Path, progress: Progress) -> Result<Loaded, ReadError> {
     Ok(Loaded { report: report?, json: None })
 }
 
-/// As [`read`], for the bytes of a report.
+/// As [`read`], but from any reader. It accepts only a report.
 pub fn read_report(bytes: impl Read) -> Result<Loaded, ReadError> {
     let input = Input::new(Box::new(bytes), None)?;
     match input.format()? {

@@ -14,45 +14,60 @@ const MAX_THREADS: usize = 8;
 /// The part of a run that the user asks about.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Choice {
+    /// The only rank to read, or `None` for all.
     pub rank: Option<u32>,
-    /// A name such as `cuda:1`.
+    /// The only device to show, such as `cuda:1`, or `None` for all.
     pub device: Option<String>,
 }
 
+/// One process of a run, whose file could be read.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Member {
+    /// Its report, trace or snapshot.
     pub path: PathBuf,
+    /// The rank that the report states, or failing that the one in `path`.
     pub rank: Option<u32>,
+    /// Whether the process is still there.
     pub life: Life,
+    /// The summary of its report.
     pub digest: Digest,
 }
 
+/// A file that could not be read, or a run that lacks the chosen rank.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{}: {why}", path.display())]
 pub struct Fault {
+    /// The file, or the run's folder.
     pub path: PathBuf,
+    /// What is wrong with it.
     pub why: ReadError,
 }
 
 impl Fault {
+    /// The rank that the path names, if any.
     pub fn rank(&self) -> Option<u32> {
         rank_in(&self.path)
     }
 }
 
+/// The processes of one launch, as their files showed them at one moment.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Run {
-    /// In the order of their ranks. There is at least one.
+    /// The processes in the order of their ranks, with any that have none last. There is at least
+    /// one.
     pub members: Vec<Member>,
+    /// The files that could not be read.
     pub faults: Vec<Fault>,
+    /// The deepest folder that holds all the run's files.
     pub folder: PathBuf,
-    /// How many runs it is the latest of.
+    /// How many runs were found. This one is the latest.
     pub runs: usize,
     /// When it was read, in seconds since 1970.
     pub now: f64,
 }
 
-/// It changes when the file is rewritten. A pipe has none, so it is read once.
+/// A file's inode, size and modification time, which show when it has been rewritten. A pipe has
+/// none, so it is read only once.
 type Stamp = Option<(u64, u64, i64, i64)>;
 
 fn stamp(path: &Path) -> Stamp {
@@ -63,21 +78,27 @@ fn stamp(path: &Path) -> Stamp {
 /// Reads a run any number of times, and each file only when it has changed.
 #[derive(Default)]
 pub struct RunReader {
+    /// The rank and the device to narrow the run to.
     pub choice: Choice,
     /// This host's name, if processes may be looked for on it.
     pub host: Option<String>,
+    /// The result for each file, with the stamp that it had before it was read.
     digests: FxHashMap<PathBuf, (Stamp, Result<Digest, ReadError>)>,
+    /// The latest file that was read in full.
     whole: Option<(PathBuf, Stamp, Arc<Loaded>)>,
 }
 
 impl RunReader {
+    /// A reader with nothing cached yet.
     pub fn new(choice: Choice, host: Option<String>) -> Self {
         Self { choice, host, ..Self::default() }
     }
 
-    /// It fails only if no file can be read.
+    /// Reads the files that have changed, and returns the run as it is now. It fails only if no
+    /// file can be read, or none is of the chosen rank.
     pub fn run(&mut self, found: &Found, progress: Progress) -> Result<Run, Fault> {
         let wanted = self.choice.rank;
+        // If paths name the chosen rank, only those files are read. Otherwise all must be.
         let named = found.files.iter().filter(|file| wanted.is_some() && rank_in(file) == wanted);
         let named = Vec::from_iter(named.cloned());
         let files = if named.is_empty() { &found.files } else { &named };
@@ -116,7 +137,7 @@ impl RunReader {
         Ok(run)
     }
 
-    /// One file in full, cut down to the chosen device.
+    /// Reads one file in full, narrowed to the chosen device. The latest result is cached.
     pub fn whole(&mut self, path: &Path, progress: Progress) -> Result<Arc<Loaded>, Fault> {
         let now = stamp(path);
         if let Some((.., loaded)) = self.whole.as_ref().filter(|it| (&*it.0, it.1) == (path, now)) {
@@ -128,17 +149,19 @@ impl RunReader {
         Ok(loaded)
     }
 
+    /// Updates the digests of the files that have changed. Reports are read in parallel.
     fn refresh(&mut self, files: &[PathBuf], progress: Progress) {
         let is_stale = |(file, now): &(&PathBuf, Stamp)| {
             self.digests.get(*file).is_none_or(|(then, _)| then != now)
         };
         let stale = Vec::from_iter(files.iter().map(|file| (file, stamp(file))).filter(is_stale));
+        // A run's only file is cached in full, so that showing it needs no second read.
         if let ([(file, stamp)], [_]) = (&stale[..], files) {
             let digest = self.whole(file, progress).map(|loaded| Digest::of(&loaded.report));
             self.digests.insert(file.into(), (*stamp, digest.map_err(|fault| fault.why)));
             return;
         }
-        // One snapshot can take much of a machine's memory.
+        // One snapshot can take much of a machine's memory, so other files are read one at a time.
         let are_reports = files.iter().all(|file| file.extension() == Some("json".as_ref()));
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let threads = if are_reports { cores.min(MAX_THREADS) } else { 1 };
@@ -165,6 +188,7 @@ impl RunReader {
     }
 }
 
+/// Reads a file, and narrows it to the chosen device.
 fn load(path: &Path, choice: &Choice, progress: Progress) -> Result<Loaded, ReadError> {
     let loaded = read(path, progress)?;
     match &choice.device {

@@ -1,4 +1,4 @@
-//! One device's part of a report.
+//! One device's part of a report: its figures, errors and findings, copied from its history.
 
 use super::SiteTable;
 use crate::device::{Device, DeviceName, History};
@@ -11,43 +11,68 @@ use serde::{Deserialize, Serialize};
 /// The pool at the end of `step`. The peaks cover every step since the previous row.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TimelineRow {
+    /// The step's number, counted from 1.
     pub step: u64,
+    /// The epoch that the step belongs to.
     pub epoch: u64,
+    /// The kind of step, such as `train` or `eval`.
     pub phase: String,
+    /// How the reserved bytes were used. Its fields are serialised as the row's own.
     #[serde(flatten)]
     pub usage: Usage,
+    /// The most bytes that were live at once.
     pub peak_allocated: u64,
+    /// The most bytes that were reserved at once.
     pub peak_reserved: u64,
 }
 
+/// An out-of-memory error, as a report lists it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ErrorEntry {
+    /// Whether the job went on after it. Only the last error can be fatal.
     pub recovered: bool,
+    /// The error and its diagnosis, whose fields are serialised beside `recovered`.
     #[serde(flatten)]
     pub failure: Failure,
 }
 
+/// What a report says about one device. Its findings are in the report's own list.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct DeviceReport {
+    /// The device's name: `host`, or one such as `cuda:0`.
     pub name: String,
+    /// Where its memory came from: `cuda` or `host`.
     pub driver: String,
     /// False if tracking failed, which leaves only the pool's own figures.
     pub tracked: bool,
+    /// How many steps have ended.
     pub steps: u64,
+    /// Whether the job marked its steps itself, as with `vramscope.step()`.
     pub manual_steps: bool,
+    /// How many epochs were seen.
     pub epochs: u64,
+    /// Each kind of step, with how many there were.
     pub phases: Vec<Phase>,
+    /// The most bytes that were live at once. While `tracked`, resetting PyTorch's peaks does not
+    /// affect it.
     pub peak_allocated: u64,
+    /// The most bytes that were reserved at once, counted in the same way.
     pub peak_reserved: u64,
-    /// When the report was made. `None` if the driver no longer answers, or has not been asked.
+    /// Where the card's bytes were when the report was made. `None` if the driver no longer
+    /// answers, or has not been asked.
     pub card: Option<CardLedger>,
+    /// How many out-of-memory errors there were in all.
     pub error_count: u64,
+    /// The first four errors and the last four, oldest first.
     pub errors: Vec<ErrorEntry>,
     /// Spikes that the job survived with less than half of its usual room to spare.
     pub near_misses: Vec<Finding>,
+    /// A row for each step or, in a long job, for every second step, every fourth and so on.
     pub timeline: Vec<TimelineRow>,
+    /// The largest sites and the map of segments, serialised as the device's own fields.
     #[serde(flatten)]
     pub table: SiteTable,
+    /// The findings and notes wait here until `Report::new` moves them into the report.
     #[serde(skip)]
     pub(super) findings: Vec<Finding>,
     #[serde(skip)]
@@ -55,12 +80,14 @@ pub struct DeviceReport {
 }
 
 impl DeviceReport {
+    /// Diagnoses the device as it is now. This asks the driver how full the card is.
     pub fn new(device: &mut Device) -> Self {
         let card = device.pool.card().ok();
         Self::with_card(device, card)
     }
 
-    /// Without a call to the driver, so what lies outside the allocator is as it was last seen.
+    /// As [`Self::new`], but with no call to the driver. What lies outside the allocator is taken
+    /// to be as it was last seen.
     pub fn quietly(device: &mut Device) -> Self {
         let reserved = device.pool.stats().reserved_bytes.now();
         let seen = device.history().and_then(|history| history.card_without_pool);
@@ -95,6 +122,8 @@ impl DeviceReport {
         report
     }
 
+    /// Adds all that needs tracking. After a fatal error, the problems and the map are those of
+    /// that moment.
     fn add_history(&mut self, history: &History, pool: &Pool) {
         let History { tracker, errors, holders, watch, map, .. } = history;
         let clock = tracker.clock();
@@ -145,6 +174,7 @@ impl DeviceReport {
         self.table = SiteTable::new(tracker, &self.findings, map);
     }
 
+    /// The last error, if the job did not recover from it.
     pub fn fatal_error(&self) -> Option<&Failure> {
         self.errors.last().filter(|entry| !entry.recovered).map(|entry| &entry.failure)
     }

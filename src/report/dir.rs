@@ -5,7 +5,8 @@ use super::{Process, Report};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-/// At any moment, the process has at most one report, and that is whole.
+/// Keeps track of a process's folder between writes, so that at any moment the process has at most
+/// one report, and that report is whole.
 #[derive(Default)]
 pub struct ReportDir {
     /// The run's folder as it was asked for, and the process's own.
@@ -13,8 +14,8 @@ pub struct ReportDir {
 }
 
 impl ReportDir {
-    /// The process's folder. It moves, with its traces, when `run_folder` changes, and when a rank
-    /// that started late has opened another folder for the run.
+    /// Returns the process's folder, and creates it if need be. The folder moves, with its traces,
+    /// when `run_folder` changes, and when a rank that started late has opened another for the run.
     pub fn folder(&mut self, process: &Process, run_folder: &Path) -> io::Result<PathBuf> {
         let is_current = |(asked, own): &&(PathBuf, PathBuf)| {
             asked == run_folder && own.is_dir() && !has_later_run(run_folder, own)
@@ -29,12 +30,14 @@ impl ReportDir {
                 let _ = fs::remove_file(old.join(FILE_NAME));
             }
             let _ = fs::remove_dir(&old);
+            // The old run's folder and its parent go too, if they are now empty.
             let _ = old.ancestors().skip(1).take(2).try_for_each(fs::remove_dir);
         }
         Ok(own)
     }
 
-    /// Returns the file's path. After an error, the earlier report is still there.
+    /// Replaces the process's report, and returns the file's path. After an error, the earlier
+    /// report is still there.
     pub fn write(&mut self, report: &Report, run_folder: &Path) -> io::Result<PathBuf> {
         replace(report, &self.folder(&report.process, run_folder)?)
     }

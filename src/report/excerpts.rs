@@ -1,4 +1,4 @@
-//! The user's source lines, kept in the report, since it is read later and elsewhere.
+//! Excerpts of the user's source. A report carries them because it is read later and elsewhere.
 
 use super::Report;
 use crate::diagnose::{Line, Stack};
@@ -6,23 +6,30 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use std::path::Path;
 
+/// How many lines are kept on each side of the line itself.
 const CONTEXT: u32 = 2;
 const MAX_EXCERPTS: usize = 48;
+/// The most lines that [`Sources`] caches. Any further ones are read each time.
 const MAX_REMEMBERED: usize = 1024;
 const MAX_COLUMNS: usize = 200;
+/// A source file of this many bytes or more is not read.
 const MAX_FILE: u64 = 16 << 20;
 
-/// The text around `line` of `file`, from `first_line` on.
+/// A few lines of source around one line of a stack.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Excerpt {
+    /// The file's path, as the stack gives it.
     pub file: String,
+    /// The number of the line that the stack refers to.
     pub line: u32,
+    /// The number of the first line in `text`.
     pub first_line: u32,
+    /// That line and up to two on each side, each cut to 200 characters.
     pub text: Vec<String>,
 }
 
 impl Excerpt {
-    /// Only from an ordinary file. Reading `/dev/stdin` could hang.
+    /// Reads the excerpt around a line, but only from an ordinary file: `/dev/stdin` could hang.
     fn read(&Line { ref file, line, .. }: &Line) -> Option<Self> {
         std::fs::metadata(file).ok().filter(|file| file.is_file() && file.len() < MAX_FILE)?;
         let bytes = std::fs::read(file).ok()?;
@@ -36,12 +43,14 @@ impl Excerpt {
             .filter(|excerpt| excerpt.own_text().is_some())
     }
 
+    /// The trimmed text of `line` itself. `None` if `text` does not include it.
     pub fn own_text(&self) -> Option<&str> {
         Some(self.text.get(self.line.checked_sub(self.first_line)? as usize)?.trim())
     }
 }
 
-/// Remembers what it has read, since people edit their scripts while a job runs.
+/// A reader of excerpts. It caches what it has read, since people edit their scripts while a job
+/// runs.
 #[derive(Default)]
 pub struct Sources {
     known: FxHashMap<(String, u32), Option<Excerpt>>,
@@ -49,7 +58,8 @@ pub struct Sources {
 }
 
 impl Sources {
-    /// For stacks from someone else's file, which can name any path: only Python files are opened.
+    /// A reader that opens only Python files. It is for stacks from someone else's trace or
+    /// snapshot, which can name any path.
     pub fn only_python() -> Self {
         Self { only_python: true, ..Self::default() }
     }
@@ -74,6 +84,7 @@ impl Sources {
         report.excerpts = excerpts;
     }
 
+    /// The excerpt around the stack's own line, from the cache if it is there.
     fn of(&mut self, stack: &Stack) -> Option<Excerpt> {
         let line =
             stack.own_line().filter(|it| !self.only_python || is_python(it.file.as_ref()))?;
@@ -85,13 +96,14 @@ impl Sources {
     }
 }
 
-/// Both the name and whatever a symbolic link leads to must end in `.py`.
+/// Whether both the name and whatever a symbolic link leads to end in `.py`.
 fn is_python(file: &Path) -> bool {
     let ends_well = |path: &Path| path.extension().is_some_and(|it| it == "py");
     ends_well(file) && file.canonicalize().is_ok_and(|target| ends_well(&target))
 }
 
 impl Report {
+    /// The source around `line`, if the report has it.
     pub fn excerpt(&self, line: &Line) -> Option<&Excerpt> {
         self.excerpts
             .iter()

@@ -1,4 +1,6 @@
-//! `report.json`.
+//! Choosing a process's folder, and writing `report.json` into it atomically.
+//!
+//! Ranks on several hosts arrive at one folder for their run through the file system alone.
 
 use super::{Process, Report};
 use std::io::Write;
@@ -6,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 use std::{fs, io};
 
+/// The name of the report in a process's folder.
 pub const FILE_NAME: &str = "report.json";
 
 /// Writes the report into a new folder below `run_folder`, and returns the file's path. The file
@@ -14,11 +17,12 @@ pub fn write(report: &Report, run_folder: &Path) -> io::Result<PathBuf> {
     replace(report, &claim_folder(&report.process, run_folder)?)
 }
 
+/// Writes the report to a temporary file in `folder`, and renames that over any earlier report.
 pub(super) fn replace(report: &Report, folder: &Path) -> io::Result<PathBuf> {
     let (partial, path) = (folder.join(".report.partial"), folder.join(FILE_NAME));
     let fill = |mut file: fs::File| {
         file.write_all(&serde_json::to_vec_pretty(report)?)?;
-        // A network file system may tell of a full disk only now. Some others cannot sync at all.
+        // A network file system may report a full disk only at the sync. Some others cannot sync.
         let cannot = [io::ErrorKind::InvalidInput, io::ErrorKind::Unsupported];
         file.sync_data()
             .or_else(|error| if cannot.contains(&error.kind()) { Ok(()) } else { Err(error) })
@@ -59,17 +63,20 @@ pub fn claim_folder(process: &Process, run_folder: &Path) -> io::Result<PathBuf>
     Ok(folder)
 }
 
+/// Splits a path of the form `PARENT/KEY@START` into those parts. `None` for any other path.
 fn shared_run(run_folder: &Path) -> Option<(&Path, &str, SystemTime)> {
     let (key, start) = run_folder.file_name()?.to_str()?.rsplit_once('@')?;
     let start = SystemTime::UNIX_EPOCH.checked_add(Duration::from_millis(start.parse().ok()?))?;
     Some((run_folder.parent()?, key, start))
 }
 
+/// The `N` of a folder called `KEY-N`.
 fn run_number(folder: &Path, key: &str) -> Option<u32> {
     folder.file_name()?.to_str()?.strip_prefix(key)?.strip_prefix('-')?.parse().ok()
 }
 
-/// Whether a shared run has gone on to the folder after the one that `own` is in.
+/// Whether `run_folder` is of the form `KEY@START`, and the numbered folder after the one that
+/// holds `own` exists.
 pub(super) fn has_later_run(run_folder: &Path, own: &Path) -> bool {
     let next = || {
         let (parent, key, _) = shared_run(run_folder)?;
@@ -78,8 +85,8 @@ pub(super) fn has_later_run(run_folder: &Path, own: &Path) -> bool {
     next().is_some_and(|next| next.is_dir())
 }
 
-/// The key's latest folder if a report has gone into it since `start`, and otherwise the next.
-/// Ranks that race here agree, whichever of them creates it.
+/// Chooses the `KEY-N` folder for a rank that began at `start`: the latest if it has changed since
+/// then, and otherwise the next. Ranks that race here agree, whichever of them creates it.
 fn current_run(parent: &Path, key: &str, start: SystemTime, process: &str) -> io::Result<PathBuf> {
     fs::create_dir_all(parent)?;
     let number = |entry: fs::DirEntry| run_number(&entry.path(), key);

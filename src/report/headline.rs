@@ -4,7 +4,8 @@ use super::{DeviceFinding, DeviceReport, Report};
 use crate::diagnose::{Kind, MIN_STEPS, Verdict};
 use crate::units::{count, grouped, size, two_figures};
 
-/// As text: `LEAK on cuda:0. +1.0 MiB a step since step 3. Out of memory in about 90 steps.`
+/// A report's summary, split so that a renderer can lay out its parts. Joined, they read like `LEAK
+/// on cuda:0. +1.0 MiB a step since step 3. Out of memory in about 90 steps.`
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Headline {
     /// The verdict and its device. There is none if nothing was allocated.
@@ -18,14 +19,14 @@ pub struct Headline {
 }
 
 impl Headline {
-    /// The parts before the outlook.
+    /// The subject and the evidence as text, without the outlook.
     pub fn claim(&self) -> String {
         let subject =
             |(verdict, device): &(Verdict, _)| format!("{} on {device}. ", verdict.title());
         self.subject.as_ref().map(subject).unwrap_or_default() + &self.evidence
     }
 
-    /// `text`, followed by the outlook.
+    /// Appends the outlook, if there is one, to `text`.
     pub fn with_outlook(&self, text: String) -> String {
         self.outlook.iter().fold(text, |text, outlook| text + " " + outlook)
     }
@@ -37,7 +38,8 @@ impl Report {
         self.findings.iter().filter(|entry| entry.finding.kind != Kind::Survivor)
     }
 
-    /// The parts of `summary`. One that another release worded differently stays in one piece.
+    /// Splits `summary` into its parts. If another release worded it differently, it is returned
+    /// whole as the evidence.
     pub fn headline(&self) -> Headline {
         let derived = self.derive_headline();
         match derived.with_outlook(derived.claim()) == self.summary {
@@ -53,6 +55,7 @@ impl Report {
         Self { verdict, summary: headline.with_outlook(headline.claim()), ..self }
     }
 
+    /// Builds the headline from the first problem, without looking at `summary`.
     fn derive_headline(&self) -> Headline {
         let Some(DeviceFinding { device, finding }) = self.problems().next() else {
             return self.healthy_headline();
@@ -70,6 +73,7 @@ impl Report {
         }
     }
 
+    /// The headline of a report with no problem. It says so if a leak could not have been seen.
     fn healthy_headline(&self) -> Headline {
         let Some(device) = self.busiest_device() else {
             return Headline { evidence: "Nothing was allocated.".into(), ..Headline::default() };

@@ -1,4 +1,5 @@
-//! The sites that hold the most, as a table whose stacks share their lines.
+//! A report's table of the sites that hold the most. Each source line is stored once, and stacks
+//! refer to it by index.
 
 use crate::diagnose::{Finding, Line, Purpose, SegmentMap, Stack};
 use crate::track::{Amount, Ledger, Site, SiteId, Tracker};
@@ -8,13 +9,15 @@ use std::cmp::Reverse;
 
 /// How many sites are listed for each of the measures in [`Holdings`], and for the map.
 const MAX_BY_MEASURE: usize = 100;
+/// The sites of this many leading findings are listed whatever their size.
 const MAX_FINDINGS: usize = 8;
 
+/// What a site holds, by three measures.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Holdings {
-    /// When the most was allocated on the device.
+    /// What it held when the most was allocated on the device.
     pub at_peak: Amount,
-    /// At the end of the latest step; in a job with no steps, now.
+    /// What it held at the end of the latest step. With fewer than two steps, what it holds now.
     pub at_end: Amount,
     /// The part of `at_end` that was born before that step.
     pub survivors: Amount,
@@ -38,31 +41,41 @@ impl Holdings {
     }
 }
 
+/// One row of a [`SiteTable`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SiteEntry {
-    /// Indices into `lines`, ordered as in a [`Stack`].
+    /// Its stack, as indices into the table's `lines`, innermost first.
     pub stack: Vec<u32>,
+    /// What its blocks are for.
     pub purpose: Purpose,
+    /// What it holds. The three measures are serialised as fields of the row.
     #[serde(flatten)]
     pub held: Holdings,
-    /// Steps and bytes: some of its record highs at the end of a step, then its latest level.
+    /// Pairs of a step and bytes: some of its high-water marks, then its latest level.
     pub growth: Vec<(u64, u64)>,
 }
 
-/// The listed sites and the rest add up to the device's totals.
+/// A device's largest sites, and the map that refers to them. `sites` and `other_sites` add up to
+/// the device's totals.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct SiteTable {
+    /// Every distinct line in the stacks of `sites`.
     pub lines: Vec<Line>,
-    /// Largest at the peak first.
+    /// The listed sites, ordered by what they held at the peak, largest first.
     pub sites: Vec<SiteEntry>,
+    /// The sum of the sites that are not listed.
     pub other_sites: Holdings,
     /// The step in which the most was allocated.
     pub peak_step: u64,
+    /// The segments at a fatal error, or else at a recent step. `None` if tracking failed, or the
+    /// report was written by an early release.
     pub map: Option<SegmentMap>,
 }
 
 impl SiteTable {
+    /// Lists the largest sites by each measure, and those in `map` and the leading `findings`. The
+    /// map's site ids are replaced by indices into the table.
     pub(super) fn new(tracker: &Tracker, findings: &[Finding], mut map: SegmentMap) -> Self {
         let ledger = tracker.ledger();
         let mut held: Vec<_> =
@@ -103,13 +116,14 @@ impl SiteTable {
         Self { map: Some(map), ..table }
     }
 
-    /// Indices that a damaged report has out of range are left out.
+    /// Looks up the lines of a site's stack. An index out of range, as in a damaged report, is
+    /// skipped.
     pub fn stack(&self, site: &SiteEntry) -> Stack {
         Stack(site.stack.iter().filter_map(|&at| self.lines.get(at as usize).cloned()).collect())
     }
 }
 
-/// The first sites to appear in the map.
+/// The first sites to appear in the map, which begins with the segments that pin the most.
 fn pins(map: &SegmentMap) -> Vec<SiteId> {
     let mut sites = Vec::new();
     let stretches = map.segments.iter().flat_map(|segment| &segment.stretches);
@@ -121,6 +135,7 @@ fn pins(map: &SegmentMap) -> Vec<SiteId> {
     sites
 }
 
+/// The points of [`SiteEntry::growth`].
 fn growth(site: &Site) -> Vec<(u64, u64)> {
     let highs = site.trend.peaks.records().iter().map(|record| record.level);
     let mut points: Vec<_> =
