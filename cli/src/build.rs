@@ -1,4 +1,4 @@
-//! `vramscope build`.
+//! `vramscope build`: compiles the PyTorch adapter before any job needs it.
 
 use crate::exit::{CommandResult, FAILED, Stop};
 use crate::installation::Installation;
@@ -16,6 +16,7 @@ pub struct Build {
 }
 
 impl Build {
+    /// Has a Python child build each adapter, and prints where it is.
     pub fn run(self, Installation { python, .. }: &Installation) -> CommandResult {
         let stop = |why| Stop(FAILED, why);
         let kinds = self.driver.as_deref().map_or(vec!["cuda", "host"], |kind| vec![kind]);
@@ -34,6 +35,7 @@ impl Build {
     }
 }
 
+/// Whether other users may read the file and its folder, and enter every folder above it.
 fn is_public(file: &Path) -> bool {
     let others_may = |path: &Path, bits| {
         path.metadata().is_ok_and(|about| about.permissions().mode() & bits == bits)

@@ -1,4 +1,4 @@
-//! `vramscope diff`.
+//! `vramscope diff`: reads two runs, chooses a process of each, and prints how they differ.
 
 use crate::exit::CommandResult;
 use crate::installation::Installation;
@@ -24,13 +24,15 @@ pub struct Diff {
 }
 
 impl Diff {
+    /// Prints the comparison. Unreadable files are left out, and the first of each run is named.
     pub fn run(self, _: &Installation) -> CommandResult {
         let found = [source::find_one(&self.a)?, source::find_one(&self.b)?];
         let mut runs = [self.part.view(&found[0])?, self.part.view(&found[1])?];
         for fault in runs.iter().filter_map(|view| view.run.faults.first()) {
             say(&format!("vramscope: left out {}\n", layout::printable(&fault.to_string())));
         }
-        // Ranks can do different work, so a healthy run is looked at where the other has its problem.
+        // Ranks can do different work, so a healthy run (the follower) is read at the rank that the
+        // other run shows. If both are healthy, B follows A.
         let is_healthy = runs.each_ref().map(|view| view.report().verdict == Verdict::Healthy);
         let follower = usize::from(is_healthy[1] || !is_healthy[0]);
         let (rank, own) = (runs[1 - follower].shown().rank, &runs[follower]);

@@ -1,4 +1,7 @@
-//! `vramscope doctor`.
+//! `vramscope doctor`: checks each thing that vramscope needs, and says how to fix what is wrong.
+//!
+//! The facts about Python, PyTorch, the compiler and the adapter come from the probe's child
+//! process. Each `of_*` function judges one row of the checklist.
 
 use crate::exit::{CommandResult, FAILED, Stop};
 use crate::installation::Installation;
@@ -14,11 +17,13 @@ use vramscope::settings::{DriverChoice, Settings};
 use vramscope::units::{count, size};
 use vramscope::util::os;
 
+/// The code of `CUDA_ERROR_NO_DEVICE`.
 const NO_DEVICE: u32 = 100;
 
 #[derive(Args)]
 pub struct Doctor {}
 
+/// The result of one check, with the text of its row. Only a problem fails the command.
 enum Check {
     Fine(String),
     /// vramscope runs, but perhaps not as the user expects.
@@ -37,6 +42,7 @@ impl From<Answer<Check>> for Check {
 #[derive(Deserialize)]
 struct Python {
     version: String,
+    /// Whether Python ran `vramscope-hook.pth` when it started.
     has_hook: bool,
 }
 
@@ -44,10 +50,11 @@ struct Python {
 struct Adapter {
     kind: String,
     path: String,
+    /// Whether the adapter existed before this check.
     was_built: bool,
 }
 
-/// Prints each row as soon as it is known.
+/// Prints each row as soon as it is known, and counts the problems.
 #[derive(Default)]
 struct Checklist {
     problems: u64,
@@ -68,6 +75,7 @@ impl Checklist {
 }
 
 impl Doctor {
+    /// Prints the checklist, and fails if any row is a problem.
     pub fn run(self, Installation { python, .. }: &Installation) -> CommandResult {
         let mut checklist = Checklist::default();
         checklist.row("vramscope", Fine(env!("CARGO_PKG_VERSION").into()));
@@ -100,6 +108,7 @@ impl Doctor {
     }
 }
 
+/// The settings as one `key:value,...` string.
 fn spelt(settings: &Settings) -> String {
     format!("{},{}", settings.for_children(), settings.for_pytorch()).trim_end_matches(',').into()
 }

@@ -1,4 +1,6 @@
-//! `vramscope export`.
+//! `vramscope export`: writes a run as a PyTorch memory snapshot.
+//!
+//! A trace gives every event, so it is preferred. A report gives only a summary.
 
 use crate::exit::{CommandResult, Stop, USAGE_ERROR};
 use crate::installation::Installation;
@@ -26,6 +28,7 @@ pub struct Export {
 }
 
 impl Export {
+    /// Writes the snapshot, and says on standard error what it was made from.
     pub fn run(self, _: &Installation) -> CommandResult {
         let found = source::find(self.path.as_slice())?;
         let target = Target::new(&self.output, &found.files, &[Format::Report, Format::Trace])?;
@@ -42,7 +45,7 @@ impl Export {
     }
 }
 
-/// Each of these returns what it has written from.
+/// Exports a trace, and returns its name for the closing message.
 fn of_trace(trace: &Path, target: &Target) -> Result<String, Stop> {
     target.write(|out| {
         let written = with_progress("exporting", |it| snapshot::export_trace(trace, out, it));
@@ -51,6 +54,8 @@ fn of_trace(trace: &Path, target: &Target) -> Result<String, Stop> {
     Ok(trace.display().to_string())
 }
 
+/// Exports the shown process from its main device's trace, or failing that from its report. It
+/// returns words that say which, for the closing message.
 fn of_run(view: &View, target: &Target) -> Result<String, Stop> {
     let (file, report) = (&view.shown().path, view.report());
     if load::format(file) == Ok(Format::Trace) {

@@ -8,6 +8,7 @@ use std::process::Command;
 use vramscope::settings;
 use vramscope::settings::{BACKEND, Settings};
 
+/// The exit code that a shell gives for a command that it cannot find.
 const CANNOT_RUN: i32 = 127;
 
 #[derive(Args)]
@@ -21,13 +22,14 @@ pub struct Job {
 }
 
 impl Job {
-    /// Its first word and the rest, unless it is Python's to run.
+    /// The job's first word and its arguments. `None` if it is a Python script or module.
     pub fn words(&self) -> Option<(&Path, &[OsString])> {
         let ([], [first, rest @ ..]) = (&self.module[..], &self.job[..]) else { return None };
         Some((Path::new(first), rest)).filter(|(path, _)| !is_script(path))
     }
 
-    /// `run` names the job's folder of reports.
+    /// Builds the command that starts the job on vramscope with `settings`. Scripts and modules run
+    /// under `python`. `run` names the job's folder of reports.
     pub fn command(&self, python: &Path, settings: &Settings, run: &str) -> Command {
         let interpreter: &[OsString] = match self.job.first().map(Path::new) {
             None => &[python.into(), "-m".into()],
@@ -37,7 +39,8 @@ impl Job {
         let line = [interpreter, &self.module, &self.job].concat();
         let mut job = Command::new(&line[0]);
         job.args(&line[1..]).env(settings::RUN, run);
-        // The backend stays in plain sight, so that a Python without vramscope fails aloud.
+        // The variables name the backend, so that a Python without vramscope fails with an error
+        // instead of running on another allocator.
         for (name, value) in settings::environment(settings) {
             job.env(name, format!("backend:{BACKEND},{value}"));
         }
@@ -50,10 +53,12 @@ impl Job {
     }
 }
 
+/// The failure for a job that could not be started.
 pub fn cannot_run(job: &Command, error: std::io::Error) -> Stop {
     Stop(CANNOT_RUN, format!("cannot run {}: {error}", job.get_program().display()))
 }
 
+/// Whether Python must run `path`: a `.py` or `.pyz` file, or a folder with `__main__.py`.
 fn is_script(path: &Path) -> bool {
     path.extension().is_some_and(|extension| extension == "py" || extension == "pyz")
         || path.join("__main__.py").is_file()

@@ -10,11 +10,12 @@ pub fn show(line: &str) {
     let _ = writeln!(io::stdout(), "{line}");
 }
 
-/// Names and reasons come from files, and must not steer the terminal.
+/// Escapes text for the terminal. Names and reasons come from files, and may hold control codes.
 pub fn printable(text: &str) -> String {
     text::printable(text, Style::of_locale())
 }
 
+/// Prints `text`, escaped and wrapped.
 pub fn paragraph(text: &str) {
     show(&wide::paragraph("", &printable(text), Style::of_locale()));
 }
@@ -25,11 +26,12 @@ pub fn table<const COLUMNS: usize>(heads: [&str; COLUMNS], rows: Vec<[String; CO
     show(&format!("\n{}", wide::table(&rows, Style::of_locale())));
 }
 
+/// Prints `value` as indented JSON, in ASCII.
 pub fn json(value: serde_json::Value) {
     show(&text::portable_json(&format!("{value:#}")));
 }
 
-/// Cards are compared closely, so their sizes keep every digit.
+/// A size in whole MiB, rounded up. Cards are compared closely, so their sizes keep every digit.
 pub fn mebibytes(bytes: u64) -> String {
     format!("{} MiB", grouped(bytes.div_ceil(MIB)))
 }

@@ -28,7 +28,8 @@ use exit::{CommandResult, Stop};
 use std::ffi::OsString;
 use vramscope::util::os::say;
 
-/// Each type holds its command's options, and has `fn run(self, &Installation) -> Outcome`.
+/// Declares the subcommands and dispatches to them. Each type holds its command's options, and has
+/// `fn run(self, &Installation) -> CommandResult`.
 macro_rules! commands {
     ($($(#[$help:meta])* $module:ident::$name:ident,)*) => {
         #[derive(Subcommand)]
@@ -77,7 +78,8 @@ struct Cli {
     command: Command,
 }
 
-/// Returns the exit code, unless the process has become the job.
+/// Runs the command that `arguments` give, which exclude the program's name, and returns its exit
+/// code. It does not return if `vramscope run` replaces the process with the job.
 pub fn main(arguments: Vec<OsString>, installation: &Installation) -> i32 {
     let name = Cli::command().get_name().into();
     match Cli::try_parse_from([name].into_iter().chain(arguments)) {

@@ -1,4 +1,4 @@
-//! `vramscope locate`.
+//! `vramscope locate`: prints the paths and flags that a program needs to use the C interface.
 
 use crate::exit::{CommandResult, FAILED, Stop};
 use crate::installation::Installation;
@@ -23,6 +23,7 @@ enum What {
 }
 
 impl Locate {
+    /// Prints the path or the flags, all of which follow from where the shared library is.
     pub fn run(self, installation: &Installation) -> CommandResult {
         let lost = || Stop(FAILED, "the loader does not say where the library is".into());
         let library = installation.library.as_ref().and_then(|path| std::path::absolute(path).ok());

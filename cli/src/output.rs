@@ -10,23 +10,25 @@ use vramscope::load::{self, Format};
 use vramscope::render::text::Style;
 use vramscope::util::os::say;
 
-/// Shorter work shows no progress.
+/// How long work must take before its progress is shown.
 const PROGRESS_DELAY: Duration = Duration::from_millis(300);
+/// The width of the progress bar, in columns.
 const BAR: usize = 24;
 const CLEAR_LINE: &str = "\r\x1b[K";
 
-/// Whether it is a terminal that knows escape sequences.
+/// Whether `stream` is a terminal that understands escape sequences.
 pub fn is_screen(stream: impl IsTerminal) -> bool {
     stream.is_terminal() && std::env::var_os("TERM").is_none_or(|name| name != "dumb")
 }
 
-/// For standard output.
+/// The style for standard output. It has colour on a terminal, unless `NO_COLOR` is set.
 pub fn style() -> Style {
     let is_wanted = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
     Style { colour: is_wanted && is_screen(io::stdout()), ..Style::of_locale() }
 }
 
-/// False if nobody reads any more, as after `| head`. That is no failure, but a full disk is.
+/// Writes to standard output, and returns false if nobody reads it any more, as after `| head`. A
+/// closed pipe is no failure, but a full disk is.
 pub fn print(text: &str) -> Result<bool, Stop> {
     let mut out = io::stdout().lock();
     match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
@@ -58,7 +60,8 @@ pub fn with_progress<T>(doing: &str, work: impl FnOnce(load::Progress) -> T) -> 
 pub struct Target<'a>(&'a Path);
 
 impl<'a> Target<'a> {
-    /// Refuses one of the `inputs`, and any file in one of the `precious` formats.
+    /// Checks that `path` may be replaced. It refuses a folder, one of the `inputs`, and any file
+    /// in one of the `precious` formats.
     pub fn new(path: &'a Path, inputs: &[PathBuf], precious: &[Format]) -> Result<Self, Stop> {
         let identity = |path: &Path| {
             path.metadata().ok().filter(|it| it.is_file()).map(|it| (it.dev(), it.ino()))
@@ -75,11 +78,13 @@ impl<'a> Target<'a> {
         Err(Stop::at(path, format!("{why}, so it is not replaced; name another file")))
     }
 
+    /// Whether the user named `-` or `/dev/stdout`.
     pub fn is_standard_output(&self) -> bool {
         ["-", "/dev/stdout"].map(Path::new).contains(&self.0)
     }
 
-    /// An ordinary file appears whole or not at all.
+    /// Writes what `fill` produces. An ordinary file is written under a temporary name and renamed,
+    /// so it appears whole or not at all. A pipe or a device is written directly.
     pub fn write(&self, fill: impl FnOnce(&mut dyn Write) -> CommandResult) -> CommandResult {
         let unwritable = |error| Stop::at(self.0, format!("it cannot be written: {error}"));
         let into = |file: Box<dyn Write>| {
@@ -108,7 +113,7 @@ impl<'a> Target<'a> {
     }
 }
 
-/// Keeps the first error, so that a full disk is not taken for a fault of the input.
+/// A writer that keeps its first error, so that a full disk is not taken for a fault of the input.
 struct FirstError<W> {
     out: W,
     error: Option<io::Error>,

@@ -1,4 +1,5 @@
-//! `vramscope report`.
+//! `vramscope report`: shows a run as text, JSON or an HTML page. The `--fail-on` check, which
+//! `watch` shares, is here too.
 
 use crate::exit::{CommandResult, FAILED, FOUND, Stop};
 use crate::installation::Installation;
@@ -29,6 +30,8 @@ pub struct Report {
 }
 
 impl Report {
+    /// Writes the page if one is asked for, prints the report unless the page took standard output,
+    /// and then applies `--fail-on`.
     pub fn run(self, _: &Installation) -> CommandResult {
         let found = source::find(&self.paths)?;
         let precious = [Format::Report, Format::Trace, Format::Snapshot];
@@ -62,11 +65,12 @@ pub struct FailOn {
     verdicts: Vec<Option<Verdict>>,
 }
 
+/// A verdict as `--fail-on` spells it, such as `stream_cache`.
 fn spelt(verdict: Verdict) -> String {
     verdict.title().to_lowercase().replace(' ', "_")
 }
 
-/// `None` stands for any.
+/// Parses one word of `--fail-on`. `Ok(None)` stands for `any`.
 fn problem(word: &str) -> Result<Option<Verdict>, String> {
     let word = word.trim().to_lowercase().replace(['-', ' '], "_");
     let problems = Verdict::PROBLEMS.iter().copied();
@@ -79,6 +83,8 @@ fn problem(word: &str) -> Result<Option<Verdict>, String> {
 }
 
 impl FailOn {
+    /// Fails with [`FOUND`] if any process has a finding of a named kind. If kinds are named and
+    /// none is found, an unreadable file fails with [`FAILED`], since it could hide one.
     pub fn check(&self, run: &Run) -> CommandResult {
         let is_named = |kind: &Verdict| {
             *kind != Healthy && self.verdicts.iter().any(|it| it.is_none_or(|it| it == *kind))

@@ -1,4 +1,4 @@
-//! `vramscope run`.
+//! `vramscope run`: turns its options into allocator settings, and starts the job with them.
 
 use crate::exit::{CommandResult, Stop, USAGE_ERROR};
 use crate::installation::Installation;
@@ -48,6 +48,7 @@ impl Run {
         Err(cannot_run(&job, error))
     }
 
+    /// The options as one string of settings. The named options follow those of `--set`.
     fn settings(&self) -> String {
         let options = [
             ("report_dir", &self.report_dir),

@@ -1,4 +1,4 @@
-//! The run that a command is about.
+//! Finding and reading the run that a command is about, from its paths, `--rank` and `--device`.
 
 use crate::exit::{Stop, USAGE_ERROR};
 use crate::layout;
@@ -22,6 +22,7 @@ pub struct Selection {
 }
 
 impl Selection {
+    /// A reader for the chosen rank and device. A bare number `N` means the device `cuda:N`.
     pub fn reader(&self) -> RunReader {
         let device = self.device.as_ref().map(|name| match name.trim().parse::<u32>() {
             Ok(index) => format!("cuda:{index}"),
@@ -30,17 +31,20 @@ impl Selection {
         RunReader::new(Choice { rank: self.rank, device }, Some(os::host_name()))
     }
 
+    /// Reads the chosen part of a run once, with a new reader.
     pub fn view(&self, found: &Found) -> Result<View, Stop> {
         view(&mut self.reader(), found)
     }
 }
 
+/// Reads a run and then the whole report of the process to show, with a progress bar.
 pub fn view(reader: &mut RunReader, found: &Found) -> Result<View, Stop> {
     let run = with_progress("reading", |progress| reader.run(found, progress))?;
     Ok(with_progress("reading", |progress| View::new(run, reader, progress))?)
 }
 
-/// Where a job that was started here would write.
+/// The folder that a job started here would write its reports to. It is given as a relative path if
+/// it lies below the working folder.
 pub fn report_dir() -> Result<PathBuf, Stop> {
     let folder = match settings::choose(&[], Some("")) {
         Ok(settings) => settings.unwrap_or_default().report_dir,
@@ -68,7 +72,7 @@ pub fn find(paths: &[PathBuf]) -> Result<Found, Stop> {
         _ => {
             let mut files = Vec::new();
             for path in paths {
-                // The run's reader says what is wrong with it, beside the others.
+                // A bad path is kept, so that the run's reader reports it beside the good ones.
                 files.extend(find_one(path).map_or_else(|_| vec![path.clone()], |it| it.files));
             }
             files.sort();
@@ -78,6 +82,7 @@ pub fn find(paths: &[PathBuf]) -> Result<Found, Stop> {
     }
 }
 
+/// The files of the run at `path`, or of the latest if it holds several. `-` is standard input.
 pub fn find_one(path: &Path) -> Result<Found, Stop> {
     let path = if path == Path::new("-") { Path::new("/dev/stdin") } else { path };
     let found = load::locate(path).map_err(|why| Stop::at(path, why))?;

@@ -1,4 +1,4 @@
-//! Finding the trace that a path means, and saying what it holds.
+//! Finding the trace that a path means for `whatif` and `bench`, and summarising what it holds.
 
 use crate::exit::Stop;
 use serde::Serialize;
@@ -6,9 +6,11 @@ use std::path::{Path, PathBuf};
 use vramscope::trace::{self, EXTENSION, Fatal, Trace};
 use vramscope::units::{count, size};
 
-/// A folder of runs holds runs, which hold processes, which hold traces.
+/// How many levels of folders are searched. A folder of runs holds runs, which hold processes,
+/// which hold traces.
 const DEPTH: u32 = 3;
 
+/// A trace's main figures: the first line of the text output, and the `trace` field of the JSON.
 #[derive(Serialize)]
 pub struct Summary {
     path: String,
@@ -19,10 +21,13 @@ pub struct Summary {
     complete: bool,
 }
 
+/// A trace that has been read, with what is to be said about it.
 pub struct OpenedTrace {
+    /// The operations to replay.
     pub trace: Trace,
+    /// The figures that head the results.
     pub summary: Summary,
-    /// What limits the meaning of a replay.
+    /// Sentences on what limits the meaning of a replay, and on how the trace was chosen.
     pub notes: Vec<String>,
 }
 
@@ -35,7 +40,8 @@ impl std::fmt::Display for Summary {
     }
 }
 
-/// Of a folder's traces, this takes one that ran out of memory, and else the one with most live.
+/// Reads the trace at `path`. Of a folder's traces it prefers those that ran out of memory, and
+/// then takes the one with the highest peak of live bytes.
 pub fn open(path: &Path) -> Result<OpenedTrace, Stop> {
     let files = if path.is_dir() { traces_in(path, DEPTH) } else { vec![path.into()] };
     let need = |trace: &Trace| (trace.fatal.is_some(), trace.peak_live);
@@ -85,6 +91,7 @@ fn traces_in(folder: &Path, depth: u32) -> Vec<PathBuf> {
     found
 }
 
+/// The caveats for a trace that ended at an error, is incomplete, or has recovered errors.
 fn limits_of(trace: &Trace) -> Vec<String> {
     let fatal = trace.fatal.map(|Fatal { requested, .. }| {
         format!(

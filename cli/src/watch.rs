@@ -1,4 +1,5 @@
-//! `vramscope watch`.
+//! `vramscope watch`: follows a running job by polling its report files, until every process has
+//! ended.
 
 use crate::exit::{CommandResult, Stop};
 use crate::installation::Installation;
@@ -14,10 +15,13 @@ use vramscope::render::text::{Sheet, View, WIDTH};
 use vramscope::report::FILE_NAME;
 use vramscope::util::os::say;
 
+/// The shortest wait between two polls.
 const PAUSE: Duration = Duration::from_millis(500);
-/// On a slow disk with many ranks, it rests this many times as long as a look took.
+/// The wait is at least this many times as long as the poll took, which spares a slow disk with
+/// many ranks.
 const REST: u32 = 4;
-/// A network file system can lose sight of a file while it is replaced.
+/// How many failed polls in a row are tolerated. A network file system can lose sight of a file
+/// while it is replaced.
 const MAX_MISSES: u32 = 10;
 
 #[derive(Args)]
@@ -37,6 +41,8 @@ pub struct Watch {
 }
 
 impl Watch {
+    /// Waits for a run and shows it as it changes. Once it is over, prints the full report and
+    /// applies `--fail-on`.
     pub fn run(self, _: &Installation) -> CommandResult {
         let root = self.path.clone().map_or_else(source::report_dir, Ok)?;
         let mut found = self.wait(&root)?;
@@ -45,6 +51,7 @@ impl Watch {
         loop {
             let start = Instant::now();
             match source::view(&mut reader, &found) {
+                // Its process ids mean nothing here, so treat the job as another host's.
                 Ok(view) if alive.writes_unseen(&view) => reader.host = None,
                 Ok(view) if alive.is_over(&view, &reader, self.patience.into()) => {
                     screen.clear();
@@ -58,12 +65,15 @@ impl Watch {
                 Err(_) => misses += 1,
             }
             std::thread::sleep(PAUSE.max(REST * start.elapsed()));
-            // The run is kept to, even if another writes later. Its reports can move, though.
+            // Stay with this run even if another writes later, but list its files again, since its
+            // reports can move.
             let again = |path: &Path| load::locate(path).ok().flatten();
             found = again(run_folder(&found, &root)).or_else(|| again(&root)).unwrap_or(found);
         }
     }
 
+    /// Waits until a job has written a report at `root`. With `--next`, the latest run that is
+    /// already there does not count.
     fn wait(&self, root: &Path) -> Result<Found, Stop> {
         let find = || match root.metadata() {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
@@ -111,16 +121,21 @@ fn run_folder<'a>(found: &'a Found, root: &'a Path) -> &'a Path {
     run.filter(|run| run.starts_with(root)).unwrap_or(root)
 }
 
-/// Tells a job that was killed from one in a container that has this host's name and its own
-/// process ids. Neither can be found here, but the second goes on writing.
+/// Decides whether the job is over.
+///
+/// It must distinguish a job that was killed from one in a container that has this host's name and
+/// its own process ids. Neither process can be found here, but the second goes on writing.
 #[derive(Default)]
 struct Alive {
+    /// Whether any process has been seen running. If so, one that disappears is taken for killed at
+    /// once.
     seen: bool,
     /// Each process that could not be found, and when it had last written.
     absent: Vec<(PathBuf, Option<f64>)>,
 }
 
 impl Alive {
+    /// Whether a process that cannot be found has rewritten its report since the last poll.
     fn writes_unseen(&mut self, view: &View) -> bool {
         let killed = view.run.members.iter().filter(|member| member.life == Life::Killed);
         let killed = Vec::from_iter(killed.map(|it| (it.path.clone(), it.digest.written)));
@@ -132,7 +147,9 @@ impl Alive {
         writes
     }
 
-    fn is_over(&mut self, view: &View, reader: &RunReader, patience: f64) -> bool {
+    /// Whether every process has exited, been killed or been given up on. One on another host is
+    /// given up on after `max_silence` seconds without a report, which `--patience` sets.
+    fn is_over(&mut self, view: &View, reader: &RunReader, max_silence: f64) -> bool {
         let members = &view.run.members;
         let silence = |member: &Member| member.digest.written.map(|it| view.run.now - it);
         self.seen |= members.iter().any(|member| member.life == Life::Running);
@@ -142,17 +159,22 @@ impl Alive {
                 self.seen || silence(member).is_none_or(|it| !(0.0..USUAL_SILENCE).contains(&it))
             }
             Life::Running if reader.host.as_ref() == Some(&member.digest.host) => false,
-            Life::Running | Life::Silent => silence(member).is_none_or(|it| it > patience),
+            Life::Running | Life::Silent => silence(member).is_none_or(|it| it > max_silence),
         })
     }
 }
 
-/// A terminal is redrawn. A pipe gets a line for each new report, and the answer when it changes.
+/// Shows the job's progress. A terminal is redrawn in place. A pipe gets a line whenever the status
+/// changes, and the answer whenever that does.
 #[derive(Default)]
 struct Screen {
+    /// How many lines of the terminal the last frame took.
     drawn: usize,
+    /// The last frame, or for a pipe the last status.
     last: String,
+    /// The signature of the last answer that a pipe got.
     signature: String,
+    /// Whether the wait for the chosen rank has been announced.
     has_waited: bool,
 }
 
@@ -167,7 +189,7 @@ impl Screen {
         }
     }
 
-    /// False if nobody reads any more.
+    /// Shows `view`, and returns false if nobody reads the output any more.
     fn show(&mut self, view: &View) -> Result<bool, Stop> {
         if output::is_screen(std::io::stdout()) { self.draw(view) } else { self.log(view) }
     }
@@ -181,7 +203,7 @@ impl Screen {
         if frame == self.last {
             return Ok(true);
         }
-        // One write, so that it does not flicker.
+        // The old frame is erased and the new one drawn in one write, so that it does not flicker.
         let back = if self.drawn > 0 { format!("\r\x1b[{}A\x1b[J", self.drawn) } else { "".into() };
         (self.drawn, self.last) = (frame.lines().count(), frame);
         output::print(&(back + &self.last))

@@ -1,4 +1,5 @@
-//! `vramscope whatif`.
+//! `vramscope whatif`: replays a trace on the model driver under several settings, finds the
+//! smallest card for each, and advises which to use.
 
 use crate::exit::{CommandResult, FAILED, Stop, USAGE_ERROR};
 use crate::installation::Installation;
@@ -14,6 +15,7 @@ use vramscope::trace::Trace;
 use vramscope::units::count;
 use vramscope::util::os::say;
 
+/// The settings that are always tried. The empty one is the default.
 const USUAL: [&str; 7] = [
     "",
     "max_split_size_mb:32",
@@ -25,7 +27,7 @@ const USUAL: [&str; 7] = [
 ];
 /// A change of settings is advised if it saves one part in this many.
 const WORTHWHILE: u64 = 100;
-/// From this many events on, the wait is announced.
+/// A trace with at least this many events gets a notice that replaying it will take a while.
 const LONG: usize = 2_000_000;
 
 #[derive(Args)]
@@ -40,17 +42,24 @@ pub struct Whatif {
     json: bool,
 }
 
+/// The results of replaying the trace under one choice of settings.
 struct Row {
-    /// As PyTorch spells them. Empty for the default.
+    /// The settings as PyTorch spells them. Empty for the default.
     settings: String,
+    /// Whether these settings place blocks as the recorded job's did.
     is_recorded: bool,
+    /// The peak of reserved bytes on a card with room to spare. `None` if even that replay fails.
     reserved: Option<u64>,
+    /// The smallest card that the trace fits, if there is one.
     fit: Option<Fit>,
-    /// Whether it fits where the job ran out of memory.
+    /// Whether the trace fits in the memory that the job had when it ran out. `None` if it did not
+    /// run out, or the trace does not say how much it had.
     fits_room: Option<bool>,
 }
 
 impl Whatif {
+    /// Replays the trace under the usual, the requested and the recorded settings, and prints the
+    /// results with advice.
     pub fn run(self, _: &Installation) -> CommandResult {
         let parse = |text: &str| Settings::default().with(text);
         let texts = USUAL.into_iter().chain(self.others.iter().map(String::as_str));
@@ -92,6 +101,8 @@ impl Whatif {
     }
 }
 
+/// Measures each choice of settings on a thread of its own. One that places blocks as an earlier
+/// one does is skipped.
 fn replay_each(trace: &Trace, asked: Vec<Settings>, recorded: Settings) -> Result<Vec<Row>, Stop> {
     let places_alike = |one: &Settings, other: &Settings| {
         one.policy == other.policy && one.memory_fraction == other.memory_fraction
@@ -126,10 +137,10 @@ fn replay_each(trace: &Trace, asked: Vec<Settings>, recorded: Settings) -> Resul
 
 impl Row {
     fn measure(trace: &Trace, settings: &Settings, is_recorded: bool) -> Result<Self, PoolError> {
-        let play = |card| replay(trace, settings, card);
-        let reserved = play(ROOMY)?.map(|run| run.reserved);
-        let fit = reserved.map(|reserved| smallest_card(trace.peak_live, reserved, ROOMY, play));
-        // The room is what the job's own memory fraction left.
+        let on_card = |card| replay(trace, settings, card);
+        let reserved = on_card(ROOMY)?.map(|run| run.reserved);
+        let fit = reserved.map(|reserved| smallest_card(trace.peak_live, reserved, ROOMY, on_card));
+        // The job's room already allows for its own memory fraction, which must not apply twice.
         let mut whole = settings.clone();
         whole.memory_fraction = if is_recorded { 1.0 } else { settings.memory_fraction };
         let in_room = trace.fatal.and_then(|fatal| Some(replay(trace, &whole, fatal.room?)));
@@ -146,7 +157,7 @@ impl Row {
         if self.settings.is_empty() { "default" } else { &self.settings }
     }
 
-    /// The card that it can be relied on to fit.
+    /// The smallest card that the trace can be relied on to fit, or `u64::MAX` if there is none.
     fn needs(&self) -> u64 {
         self.fit.map_or(u64::MAX, |fit| fit.safe)
     }

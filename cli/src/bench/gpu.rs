@@ -1,4 +1,7 @@
-//! Replaying through PyTorch's interface, in a child that runs `vramscope._cli._replay`.
+//! Replaying a trace on a GPU through PyTorch's interface, in a child that runs
+//! `vramscope._cli._replay`.
+//!
+//! The child is sent the operations once, and then one line of JSON for each replay.
 
 use super::results::Contender;
 use crate::probe::{self, Answer};
@@ -10,19 +13,24 @@ use std::process::{Child, ChildStdout, Stdio};
 use vramscope::replay::Run;
 use vramscope::trace::{Op, Trace};
 
+/// The GPU that the replays run on, as the child describes it.
 #[derive(Deserialize, Serialize)]
 pub struct Gpu {
+    /// The name of its model.
     pub name: String,
+    /// Its free bytes before any replay.
     pub free: u64,
+    /// The version of PyTorch that the child runs.
     pub pytorch: String,
 }
 
+/// A child process that holds one trace, and replays it on request.
 pub struct GpuReplayer {
     child: Child,
     answers: BufReader<ChildStdout>,
 }
 
-/// As `Op` in `replay.cpp`.
+/// Packs an operation into the 16 bytes of `Op` in `replay.cpp`.
 fn encode(op: Op) -> u128 {
     let (kind, stream, slot_or_pool, size): (u16, u16, u32, u64) = match op {
         Op::Allocate { slot, stream, size } => (0, stream, slot, size),
@@ -39,6 +47,7 @@ fn encode(op: Op) -> u128 {
 }
 
 impl GpuReplayer {
+    /// Starts the child and sends it the trace. The child answers with a description of the GPU.
     pub fn start(python: &Path, trace: &Trace) -> Answer<(Self, Gpu)> {
         let mut child = probe::child(python, "_cli._replay");
         let mut child = (child.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn())
@@ -52,18 +61,20 @@ impl GpuReplayer {
         Ok((replayer, card))
     }
 
-    /// `card` becomes a memory fraction.
+    /// Replays the trace under one allocator, and gives `None` if it runs out of memory. A `card`
+    /// size in bytes is imposed as a memory fraction; without one, the whole GPU is used.
     pub fn play(&mut self, contender: &Contender, card: Option<u64>) -> Answer<Option<Run>> {
         let request = serde_json::json!([contender.is_ours, contender.settings, card]);
         self.ask(|to| writeln!(to, "{request}"))
             .map_err(|why| format!("under {}, {why}", contender.name))
     }
 
+    /// Sends the request that `write` produces, and waits for the answer.
     fn ask<T: DeserializeOwned>(
         &mut self,
         write: impl FnOnce(&mut dyn Write) -> std::io::Result<()>,
     ) -> Answer<T> {
-        // A child that has stopped listening says why in its answer.
+        // A failed write is ignored, since a child that has stopped reading says why in its answer.
         let _ = self.child.stdin.as_mut().map(|pipe| write(&mut BufWriter::new(pipe)));
         let mut lines = (&mut self.answers).split(b'\n').map_while(Result::ok);
         match lines.find_map(|line| probe::parse(&String::from_utf8_lossy(&line))) {

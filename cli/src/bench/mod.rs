@@ -19,6 +19,7 @@ use vramscope::settings;
 use vramscope::settings::Settings;
 use vramscope::util::os::say;
 
+/// The default of `--rounds`.
 const ROUNDS: u32 = 3;
 
 #[derive(Args)]
@@ -44,6 +45,8 @@ struct Options {
 }
 
 impl Bench {
+    /// Opens or records a trace, and compares the allocators on it. Without a GPU, only vramscope's
+    /// are measured, on the model driver.
     pub fn run(self, Installation { python, .. }: &Installation) -> CommandResult {
         let (OpenedTrace { trace, summary, mut notes }, late) = match self.trace() {
             Some((path, late)) => (traces::open(path)?, Some(late)),
@@ -54,8 +57,8 @@ impl Bench {
         let failed = |why| Stop(FAILED, format!("the replay failed: {why}"));
         let measured = if cuda::device_count().is_ok_and(|count| count > 0) {
             let (mut replayer, card) = gpu::GpuReplayer::start(python, &trace).map_err(failed)?;
-            let play = |contender: &Contender, card| replayer.play(contender, card);
-            Measured::by(play, &ALL, card.free, &trace, rounds).map(|all| all.on(card))
+            let replay_on = |contender: &Contender, card| replayer.play(contender, card);
+            Measured::by(replay_on, &ALL, card.free, &trace, rounds).map(|all| all.on(card))
         } else {
             notes.push(
                 "No GPU can be used, so PyTorch's allocators were not run. These figures are from \
@@ -63,11 +66,11 @@ impl Bench {
                  PyTorch's default does."
                     .into(),
             );
-            let play = |contender: &Contender, card: Option<u64>| {
+            let replay_on = |contender: &Contender, card: Option<u64>| {
                 let settings = Settings::default().with(contender.settings).map_err(|it| it.0)?;
                 replay(&trace, &settings, card.unwrap_or(ROOMY)).map_err(|it| it.to_string())
             };
-            Measured::by(play, &ALL[2..], ROOMY, &trace, rounds)
+            Measured::by(replay_on, &ALL[2..], ROOMY, &trace, rounds)
         };
         measured.map_err(failed)?.print(&summary, notes, options().any(|given| given.json));
         Ok(())
@@ -102,7 +105,8 @@ impl Bench {
     }
 }
 
-/// Some file systems mark every file executable, so the content must agree.
+/// Whether `path` is an executable ELF file or `#!` script. Some file systems mark every file
+/// executable, so the content must agree.
 fn is_program(path: &Path) -> bool {
     let mut start = [0; 4];
     path.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0)

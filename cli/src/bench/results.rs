@@ -9,13 +9,18 @@ use vramscope::replay::{Fit, Run, smallest_card};
 use vramscope::trace::Trace;
 use vramscope::units::size;
 
+/// One allocator in the comparison.
 pub struct Contender {
+    /// The name of its row.
     pub name: &'static str,
+    /// Whether it is vramscope's allocator, rather than PyTorch's.
     pub is_ours: bool,
+    /// Its settings, as in `PYTORCH_CUDA_ALLOC_CONF`.
     pub settings: &'static str,
 }
 
 const EXPANDABLE: &str = "expandable_segments:True";
+/// Every allocator that is compared. The first two are PyTorch's, which need a GPU.
 pub static ALL: [Contender; 4] = [
     Contender { name: "PyTorch default", is_ours: false, settings: "" },
     Contender { name: "PyTorch expandable", is_ours: false, settings: EXPANDABLE },
@@ -23,26 +28,32 @@ pub static ALL: [Contender; 4] = [
     Contender { name: "vramscope pages", is_ours: true, settings: EXPANDABLE },
 ];
 
+/// The measurements of one allocator.
 struct Row {
     name: &'static str,
-    /// The fastest replay on the whole card.
+    /// The fastest replay on the whole card. `None` if the trace runs out of memory there.
     roomy: Option<Run>,
+    /// The smallest card that the trace fits, if there is one.
     fit: Option<Fit>,
 }
 
+/// The results of a comparison, with a row for each allocator.
 pub struct Measured {
     rows: Vec<Row>,
     steps: u64,
+    /// The GPU that was used. `None` for the model driver.
     card: Option<Gpu>,
 }
 
+/// The JSON names of a row's figures.
 const FIGURES: [&str; 5] =
     ["reserved", "smallest_card", "calls_per_step", "calls_per_step_on_smallest_card", "seconds"];
 
 impl Measured {
-    /// `play` replays on a card of some size, or on the whole one, which has `free` bytes.
+    /// Times each contender `rounds` times, then searches for its smallest card. `replay_on`
+    /// replays on a card of a given size, or with `None` on the whole one, which has `free` bytes.
     pub fn by(
-        mut play: impl FnMut(&Contender, Option<u64>) -> Result<Option<Run>, String>,
+        mut replay_on: impl FnMut(&Contender, Option<u64>) -> Result<Option<Run>, String>,
         contenders: &[Contender],
         free: u64,
         trace: &Trace,
@@ -56,24 +67,25 @@ impl Measured {
         // They take turns, so that a busy moment on the machine favours none.
         for _ in 0..rounds {
             for (row, contender) in rows.iter_mut().zip(contenders) {
-                let runs = play(contender, None)?.into_iter().chain(row.roomy);
+                let runs = replay_on(contender, None)?.into_iter().chain(row.roomy);
                 row.roomy = runs.min_by(|one, other| one.seconds.total_cmp(&other.seconds));
             }
         }
         for (row, contender) in rows.iter_mut().zip(contenders) {
             let Some(Run { reserved, .. }) = row.roomy else { continue };
             let largest = free / PAGE_GRAIN * PAGE_GRAIN;
-            let play = |card| play(contender, Some(card));
-            row.fit = smallest_card(trace.peak_live, reserved, largest, play)?;
+            let replay_on = |card| replay_on(contender, Some(card));
+            row.fit = smallest_card(trace.peak_live, reserved, largest, replay_on)?;
         }
         Ok(Self { rows, steps: trace.steps, card: None })
     }
 
+    /// Records the GPU that the replays ran on.
     pub fn on(self, card: Gpu) -> Self {
         Self { card: Some(card), ..self }
     }
 
-    /// In the order of [`FIGURES`].
+    /// A row's figures, in the order of [`FIGURES`]. One that was not measured is `None`.
     fn figures(&self, Row { roomy, fit, .. }: &Row) -> [Option<f64>; 5] {
         // No replay can do without the driver, so 0 means that the calls were not seen.
         let calls =
@@ -87,12 +99,13 @@ impl Measured {
         ]
     }
 
-    /// To the first row.
+    /// Each of a row's figures divided by that of the first row.
     fn ratios(&self, row: &Row) -> [Option<f64>; 5] {
         let (own, first) = (self.figures(row), self.figures(&self.rows[0]));
         std::array::from_fn(|at| Some(own[at]? / first[at]?))
     }
 
+    /// Prints the results as a table or as JSON, with `notes` and each row's caveats.
     pub fn print(&self, summary: &Summary, mut notes: Vec<String>, as_json: bool) {
         notes.extend(self.rows.iter().filter_map(Row::caveat));
         notes.extend(self.rows.iter().filter_map(|row| layout::unsteadiness(row.name, &row.fit?)));

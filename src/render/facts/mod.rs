@@ -1,4 +1,5 @@
-//! What the text and the page both say about a report, worked out once from its fields.
+//! The facts that the text report and the HTML page both state, derived in one place so that the
+//! two agree.
 //!
 //! A report may come from a damaged file, so nothing here trusts its numbers or its indices.
 
@@ -10,18 +11,20 @@ use crate::report::{DeviceFinding, DeviceReport, Report};
 use crate::units::{count, grouped, size, total};
 use std::collections::BTreeMap;
 
-/// Stands where a line of code would be named.
+/// Shown in place of a line of code for an allocation that has no Python stack.
 pub const NO_STACK: &str = "code with no Python stack";
+/// How many of the user's calling lines [`route`] gives.
 const MAX_CALLERS: usize = 2;
 
-/// The finding behind the verdict, unless that is healthy, and the other problems.
+/// Splits a report's problems into the finding behind the verdict (`None` if the verdict is
+/// healthy) and all the others.
 pub fn problems(report: &Report) -> (Option<&DeviceFinding>, Vec<&DeviceFinding>) {
     let mut all = report.problems();
     (if report.verdict == Verdict::Healthy { None } else { all.next() }, all.collect())
 }
 
-/// How a finding's line of code relates to it, as the label before that line. Memory outside the
-/// allocator has no line.
+/// The label that goes before a finding's line of code, such as `pinned by`. `None` for memory
+/// outside the allocator, which has no line.
 pub fn line_label(finding: &Finding) -> Option<&'static str> {
     use Verdict::*;
     match finding.verdict() {
@@ -32,8 +35,8 @@ pub fn line_label(finding: &Finding) -> Option<&'static str> {
     }
 }
 
-/// The user's lines that called the stack's own line, then the library function that it called.
-/// Each has its label.
+/// The labelled lines around a stack's own line: first its nearest callers in the user's code, then
+/// the library function that it called.
 pub fn route(stack: &Stack) -> impl Iterator<Item = (&'static str, &Line)> {
     let own = stack.own_line().map(|own| (&own.file, own.line));
     let callers = stack.0.iter().filter(move |it| !it.library && Some((&it.file, it.line)) != own);
@@ -47,14 +50,16 @@ pub fn through(stack: &Stack) -> Option<&Line> {
     stack.0[..own].iter().find(|line| !line.function.starts_with('_'))
 }
 
-/// `1.0 MiB in 3 blocks, 7 steps old on average`, for a finding whose blocks have an age.
+/// Describes a finding's blocks, as in `1.0 MiB in 3 blocks, 7 steps old on average`. `None` if the
+/// finding does not give their age.
 pub fn holds(finding: &Finding) -> Option<String> {
     let steps = count(finding.age?.mean_steps.round() as u64, "step");
     let (bytes, blocks) = (size(finding.bytes), count(finding.blocks, "block"));
     Some(format!("{bytes} in {blocks}, {steps} old on average"))
 }
 
-/// `40.0 MiB parameters, 1.0 MiB gradients`: what outlives steps and does no harm.
+/// Lists a device's harmless survivors by purpose, as in `40.0 MiB parameters, 1.0 MiB gradients`.
+/// `None` if it has none.
 pub fn steady(report: &Report, device: &DeviceReport) -> Option<String> {
     let mut bytes = BTreeMap::<Purpose, u64>::new();
     let here = report.findings.iter().filter(|entry| entry.device == device.name);
@@ -66,13 +71,14 @@ pub fn steady(report: &Report, device: &DeviceReport) -> Option<String> {
     parts.reduce(|all, part| format!("{all}, {part}"))
 }
 
-/// `2 out-of-memory errors`, if the job went on after any.
+/// Counts the errors that the job recovered from, as in `2 out-of-memory errors`. `None` if there
+/// were none.
 pub fn recovered(device: &DeviceReport) -> Option<String> {
     let errors = device.error_count.saturating_sub(device.fatal_error().is_some().into());
     (errors > 0).then(|| count(errors, "out-of-memory error"))
 }
 
-/// `120 train`, for each phase.
+/// Gives the number of steps and the name of each phase, as in `120 train`.
 pub fn phases(device: &DeviceReport) -> impl Iterator<Item = String> {
     device.phases.iter().map(|phase| format!("{} {}", grouped(phase.steps), phase.name))
 }

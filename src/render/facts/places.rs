@@ -1,41 +1,51 @@
-//! A device's sites, added up by line of code. A site is a whole stack, and many share a line.
+//! A device's sites, added up by line of code.
+//!
+//! A site is a whole stack, and many share a line. The sum for one line and one purpose is called a
+//! *place*. The tables of top sites and of growth list places, and a diff compares them.
 
 use super::sites::{Site, Sites};
 use crate::diagnose::{Finding, Kind, Line, Purpose};
 use rustc_hash::FxHashMap;
 
-/// A job's own report lists about 500 at most.
+/// Bounds the work on an oversized file. A report that a job wrote lists about 500 sites at most.
 const MAX_SITES: usize = 2000;
-/// Of a stack, how many of the innermost frames are searched for the operation.
+/// How many of a stack's innermost frames are searched for its layer and its operation.
 const NEAR: usize = 64;
 
-/// How finely sites are told apart.
+/// What sites must have in common, besides their purpose, to be added up into one place.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Grain {
-    /// By the user's line, which stays the same when the libraries change.
+    /// The user's line alone, which stays the same when the libraries change.
     Own,
-    /// Also by the line of a library between that and PyTorch, such as a model's layer.
+    /// The user's line, and a library's line between that and PyTorch, such as a model's layer.
     Layer,
-    /// By the user's line and by the finding that blames them.
+    /// The user's line, and the verdict of the finding that blames them.
     Blame,
 }
 
 /// The sites of one line of code, added up.
 #[derive(Clone, Debug, Default)]
 pub struct Place<'a> {
-    /// `None` for allocations with no stack.
+    /// The user's innermost line, or a library's if the stack has none of the user's. `None` for
+    /// allocations with no stack.
     pub line: Option<&'a Line>,
-    /// The innermost line outside PyTorch, if that is another.
+    /// The innermost line outside PyTorch, if it differs from `line`. Only [`Grain::Layer`] sets
+    /// it.
     pub layer: Option<&'a Line>,
     /// The innermost library function with a public name.
     pub operation: Option<&'a str>,
+    /// What the memory is for, such as parameters or gradients.
     pub purpose: Purpose,
+    /// The bytes held at the device's peak.
     pub at_peak: u64,
+    /// The bytes held at the end of the latest step.
     pub at_end: u64,
-    /// At the error that ended the job.
+    /// The bytes held at the error that ended the job.
     pub at_error: u64,
-    /// The request that ended the job, if it came from here.
+    /// The size of the request that ended the job if it came from here, and otherwise 0.
     pub refused: u64,
+    /// Its share of the rates of the leaks that it is part of. A leak's rate is divided among its
+    /// sites by their bytes.
     pub bytes_per_step: f64,
     /// The fastest leak that it is part of.
     pub leak: Option<&'a Finding>,
@@ -43,37 +53,44 @@ pub struct Place<'a> {
     pub sites: Vec<usize>,
 }
 
+/// All the places of one device.
 pub struct Places<'a> {
-    /// Leaks first, then the largest.
+    /// The places that hold or leak anything: the fastest leaks first, then the largest.
     pub listed: Vec<Place<'a>>,
-    /// What the sites that the report does not list held at the peak and at the end.
+    /// The bytes that the sites outside `listed` held at the peak and at the end.
     pub others: (u64, u64),
-    /// A report from before the table of sites says nothing about the peak.
+    /// Whether the report has a table of sites. An older one without it says nothing about the
+    /// peak.
     pub has_peaks: bool,
 }
 
-/// The end of a name, so that a huge one costs no more to compare than another.
+/// The last 512 bytes or so of a name, so that a huge one costs no more to compare than another.
 pub fn tail(name: &str) -> &str {
     let starts = name.len().saturating_sub(512)..;
     starts.into_iter().find_map(|start| name.get(start..)).unwrap_or_default()
 }
 
+/// A line's file, number and function.
 type Key<'a> = Option<(&'a str, u32, &'a str)>;
 
 fn key(line: Option<&Line>) -> Key<'_> {
     line.map(|line| (tail(&line.file), line.line, tail(&line.function)))
 }
 
+/// The places while they are being added up.
 struct Table<'a> {
     grain: Grain,
     places: Vec<Place<'a>>,
+    /// Maps a line, a layer, a purpose and a blaming verdict to an index into `places`.
     index: FxHashMap<(Key<'a>, Key<'a>, u8, Option<u8>), usize>,
-    /// The purpose of each whole stack's site. A share does not say it.
+    /// The purpose first seen for each stack, by the stack's hash. The shares in findings and
+    /// errors carry no purpose of their own, so they look it up here.
     purposes: FxHashMap<u64, Purpose>,
 }
 
 impl<'a> Table<'a> {
-    /// Without a `site`, the stack is part of a finding, and `purpose` is only that finding's.
+    /// Finds or creates the place of `stack`. Without a `site`, the stack comes from a finding or
+    /// an error, and `purpose` is only used if the stack has not been seen before.
     fn at(
         &mut self,
         stack: impl Iterator<Item = &'a Line> + Clone,
@@ -102,11 +119,13 @@ impl<'a> Table<'a> {
     }
 }
 
+/// Adds to `sum` with saturation, since a damaged report's figures can overflow.
 pub fn add(sum: &mut u64, bytes: u64) {
     *sum = sum.saturating_add(bytes);
 }
 
 impl<'a> Places<'a> {
+    /// Adds up the sites by `grain`, then adds the figures of the device's leaks and fatal error.
     pub fn of(sites: &Sites<'a>, grain: Grain) -> Self {
         let (report, device) = (sites.report, sites.device);
         let (index, purposes) = Default::default();

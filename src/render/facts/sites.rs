@@ -1,31 +1,36 @@
-//! A device's table of sites, checked, and joined to its findings.
+//! A device's table of sites, with its indices checked and each site linked to the finding that
+//! blames it.
 
 use crate::diagnose::{Finding, Line, Verdict};
 use crate::report::{DeviceReport, Report, SiteEntry};
 use rustc_hash::FxHashMap;
 
+/// One entry of the table of sites, with a stack that is safe to look up.
 pub struct Site<'a> {
+    /// The entry as the report has it, unchecked.
     pub entry: &'a SiteEntry,
-    /// Indices that are in range, innermost first.
+    /// Indices into the table's lines, innermost first. Any that were out of range are dropped.
     pub stack: Vec<u32>,
-    /// The user's innermost line, or failing that the library's.
+    /// The index of the user's innermost line, or failing that of the innermost line of all.
     pub own: Option<u32>,
-    /// The finding that blames it.
+    /// The verdict of the first finding that blames this site.
     pub blame: Option<Verdict>,
 }
 
 /// One device's sites.
 pub struct Sites<'a> {
+    /// The report that `device` is part of.
     pub report: &'a Report,
+    /// The device whose table was read.
     pub device: &'a DeviceReport,
-    /// The device's findings, but for those about harmless survivors.
+    /// The device's findings, except those about harmless survivors.
     pub problems: Vec<&'a Finding>,
-    /// In the order of the report's table.
+    /// Every site, in the order of the report's table.
     pub all: Vec<Site<'a>>,
 }
 
-/// Whether a finding's sites are at fault. Otherwise they are merely the largest, or the last to use
-/// what is now free.
+/// Whether a finding's sites are at fault. Otherwise they are merely the largest, or the last to
+/// use what is now free.
 fn blames_its_sites(finding: &Finding) -> bool {
     use Verdict::*;
     match finding.verdict() {
@@ -35,6 +40,7 @@ fn blames_its_sites(finding: &Finding) -> bool {
 }
 
 impl<'a> Sites<'a> {
+    /// Checks the table of `device`, and matches its sites to findings by their whole stacks.
     pub fn of(report: &'a Report, device: &'a DeviceReport) -> Self {
         let problems = report.problems().filter(|entry| entry.device == device.name);
         let (problems, lines) =
@@ -58,11 +64,12 @@ impl<'a> Sites<'a> {
         Self { report, device, all: device.table.sites.iter().map(site).collect(), problems }
     }
 
-    /// `at` comes from a [`Site`].
+    /// Looks up a line of the table. `at` must come from a [`Site`], so that it is in range.
     pub fn line(&self, at: u32) -> &'a Line {
         &self.device.table.lines[at as usize]
     }
 
+    /// The lines of a site's stack, innermost first.
     pub fn stack(&self, site: &Site) -> impl ExactSizeIterator<Item = &'a Line> + Clone {
         site.stack.iter().map(|&at| self.line(at))
     }

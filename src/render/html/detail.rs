@@ -3,29 +3,33 @@
 use super::markup::{Html, html};
 use crate::units::grouped;
 
-/// By then every list is at its shortest.
+/// The level with the least detail, at which every list is at its shortest.
 const LAST_LEVEL: u32 = 9;
 /// The findings, and the verdict's device, lose detail this many levels after the rest.
 const FAVOUR: u32 = 2;
 
+/// A level of detail. Level 0 shows the most, and each further level halves the lists.
 #[derive(Clone, Copy)]
 pub struct Detail(u32);
 
 impl Detail {
+    /// Every level in the order to try them, from the most detail to the least.
     pub fn ever_less() -> impl Iterator<Item = Self> {
         (0..=LAST_LEVEL).map(Self)
     }
 
-    /// How many items a list may have, if it has `full` on a page with room.
+    /// How many items a list may have at this level, if it may have `full` at level 0. At least 1.
     pub fn most(self, full: usize) -> usize {
         (full >> self.0).max(1)
     }
 
-    /// As [`Self::most`], for a list that is small or that matters more than the rest.
+    /// Like [`Self::most`], but starts to shrink later. It is for a list that is small or that
+    /// matters more than the rest.
     pub fn most_of_vital(self, full: usize) -> usize {
         Self(self.0.saturating_sub(LAST_LEVEL / 2)).most(full)
     }
 
+    /// The level for the findings and the verdict's device. They are favoured at all but the last.
     pub fn favoured(self) -> Self {
         if self.0 == LAST_LEVEL { self } else { Self(self.0.saturating_sub(FAVOUR)) }
     }

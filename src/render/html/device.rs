@@ -1,4 +1,4 @@
-//! Each device's sections, and the switch between devices.
+//! Assembles each device's sections of the page, and the switch between devices.
 
 use super::detail::first;
 use super::markup::{Html, html};
@@ -8,8 +8,11 @@ use crate::render::facts::{self, sites::Sites};
 use crate::report::DeviceReport;
 use crate::units::{grouped, size};
 
+/// How many phases are named beside the number of steps.
 const MAX_PHASES: usize = 4;
 
+/// The switch and a view of each device. The verdict's device is selected, and is the last to be
+/// left off a page that is too large.
 pub fn devices(page: Page) -> Html {
     let report = page.report;
     let Some(main) = report.main_device().or(report.devices.first()) else {
@@ -37,7 +40,7 @@ pub fn devices(page: Page) -> Html {
         let view = view(page, at, &sites);
         written += view.len();
         views.push(view);
-        // Such a page is made again anyway.
+        // The page is already too large and will be rendered again with less detail.
         if written > MAX_SIZE {
             break;
         }
@@ -51,6 +54,7 @@ pub fn devices(page: Page) -> Html {
     )
 }
 
+/// One device's links, figures and sections. `at` is its index in the report.
 fn view(page: Page, at: usize, sites: &Sites) -> Html {
     let device = sites.device;
     let of_sites = |section: &dyn Fn() -> Html| match &device.table.map {
@@ -83,6 +87,7 @@ fn view(page: Page, at: usize, sites: &Sites) -> Html {
     )
 }
 
+/// The list items at the top of a device's view: its peaks, steps and epochs.
 fn figures(device: &DeviceReport) -> Html {
     let mut phases = Vec::from_iter(facts::phases(device).take(MAX_PHASES));
     phases.extend((device.phases.len() > MAX_PHASES).then(|| "…".into()));

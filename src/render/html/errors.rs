@@ -1,4 +1,4 @@
-//! A device's out-of-memory errors and near misses.
+//! The page's section on a device's out-of-memory errors and near misses.
 
 use super::detail::first;
 use super::markup::{Html, html};
@@ -8,9 +8,10 @@ use crate::diagnose::Cause;
 use crate::report::{DeviceReport, ErrorEntry};
 use crate::units::{count, grouped, size};
 
+/// The most causes, other processes or streams that are listed for one error.
 const MAX_PARTS: usize = 8;
 
-/// Latest first. Nothing if there were none.
+/// A panel for each error and then for each near miss, latest first. Empty if there were none.
 pub fn errors(page: Page, device: &DeviceReport) -> Html {
     let most = page.detail.most(16);
     let errors: Vec<_> = device.errors.iter().rev().collect();
@@ -33,6 +34,7 @@ pub fn errors(page: Page, device: &DeviceReport) -> Html {
     )
 }
 
+/// The panel of one error, which starts open if it was fatal. `steps` is the device's step count.
 fn error(page: Page, entry: &ErrorEntry, steps: u64) -> Html {
     let (failure, ledger) = (&entry.failure, &entry.failure.card);
     let cause = |cause: &Cause| {

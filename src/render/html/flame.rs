@@ -1,4 +1,4 @@
-//! Flame graphs: the sites' stacks merged into trees, outermost call at the top.
+//! The page's flame graphs: the sites' stacks merged into a trie, outermost call at the top.
 
 use super::markup::{Html, exact, html, plain};
 use super::parts::{Page, in_step};
@@ -13,19 +13,21 @@ use rustc_hash::FxHashMap;
 use serde::Serialize;
 use std::cmp::Reverse;
 
-/// A deeper stack loses its middle.
+/// The most frames that are drawn for one stack. A deeper stack loses its middle.
 const MAX_DEPTH: usize = 96;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum FlameFrame {
+    /// An index into the lines of the table of sites.
     Line(u32),
-    /// Stands in for frames.
+    /// A node that is not one line of code, such as the root or a run of omitted frames.
     Label(&'static str),
 }
 
-/// The children that a tree has no room for.
+/// The node that replaces the children that a tree has no room for.
 const SMALLER: FlameFrame = FlameFrame::Label("smaller calls");
 
+/// A node of the trie. Its figures include those of all its descendants.
 #[derive(Clone)]
 struct Node {
     frame: FlameFrame,
@@ -49,7 +51,8 @@ impl Node {
     }
 }
 
-/// Outermost first. Folding keeps the user's frames and the library function that allocated.
+/// A site's frames, outermost first. With `folded`, a stack that has frames of the user's keeps
+/// only those and the library function that allocated.
 fn path(sites: &Sites, site: &Site, folded: bool) -> Vec<FlameFrame> {
     let mut stack = site.stack.clone();
     let is_library = |at: &u32| sites.line(*at).library;
@@ -69,8 +72,11 @@ fn path(sites: &Sites, site: &Site, folded: bool) -> Vec<FlameFrame> {
     if frames.is_empty() { vec![FlameFrame::Label(NO_STACK)] } else { frames }
 }
 
-/// Each node before its children, and those largest first. Beyond `most` nodes, the smallest that
-/// no finding blames are joined.
+/// Merges paths, each with its amount and whether it is blamed, into a trie. The nodes are returned
+/// in pre-order, with siblings largest first.
+///
+/// Only `most` nodes are kept: the blamed ones first, then the largest. Each parent's other
+/// children are joined into one [`SMALLER`] node.
 fn tree(paths: impl Iterator<Item = (Vec<FlameFrame>, Amount, bool)>, most: usize) -> Vec<Node> {
     let mut nodes = vec![Node::new(FlameFrame::Label("everything"), 0)];
     let mut edges = FxHashMap::default();
@@ -87,7 +93,8 @@ fn tree(paths: impl Iterator<Item = (Vec<FlameFrame>, Amount, bool)>, most: usiz
             nodes[at].add(bytes, blocks, blamed);
         }
     }
-    // A parent has all that its child has and was made first, so it ranks before it.
+    // A parent has all that its child has and was made first, so it ranks before it. A node that is
+    // kept therefore keeps its ancestors.
     let rank = |at: usize| (nodes[at].blamed == 0, Reverse(nodes[at].bytes), at);
     let mut ranks: Vec<_> = (0..nodes.len()).map(rank).collect();
     ranks.sort_unstable();
@@ -111,19 +118,22 @@ fn tree(paths: impl Iterator<Item = (Vec<FlameFrame>, Amount, bool)>, most: usiz
     ordered
 }
 
-/// A function, an index into `files`, a line, whether it is a library's, and an excerpt.
+/// What a frame is called: its function, an index into `files`, its line number, whether it is a
+/// library's, and the index of its excerpt.
 #[derive(Serialize)]
 struct Name(String, Option<usize>, u32, bool, Option<usize>);
 
-/// What `assets/flame.js` reads.
+/// The data that `assets/flame.js` reads.
 #[derive(Default, Serialize)]
 struct Graphs {
     files: Vec<String>,
     names: Vec<Name>,
-    /// A node is its depth, an index into `names`, bytes, blocks and blamed bytes.
+    /// Each tree's nodes in pre-order. A node is its depth, an index into `names`, its bytes, its
+    /// blocks and its blamed bytes.
     trees: std::collections::BTreeMap<String, Vec<[u64; 5]>>,
 }
 
+/// The flame graphs of a device's peak and of its survivors, each with and without library frames.
 pub fn section(page: Page, device: &DeviceReport, sites: &Sites) -> Html {
     let mut graphs = Graphs::default();
     let (mut names, mut files) = (FxHashMap::default(), FxHashMap::default());

@@ -1,4 +1,5 @@
-//! The table of lines that hold memory, with those that grew first.
+//! The page's table of the lines that hold memory. Those that grew come first, and each has a
+//! sparkline of its high-water marks.
 
 use super::detail::first;
 use super::markup::{Html, html};
@@ -10,16 +11,18 @@ use crate::report::DeviceReport;
 use crate::units::{count, size, total};
 use std::cmp::Reverse;
 
+/// How many rows are visible until the reader asks for more.
 const ROWS_AT_FIRST: usize = 8;
-/// The size of a row's chart, in its own units. It has a point for every second one.
+/// The width of a row's sparkline in SVG units. It is sampled at every second unit.
 const WIDTH: u64 = 96;
 const HEIGHT: u64 = 24;
 
 /// Sites that share the user's line, their purpose and their blame.
 struct Row<'a> {
     place: Place<'a>,
-    /// Those that grew most first. There is at least one.
+    /// The row's sites, with those that grew most first. There is at least one.
     sites: Vec<&'a Site<'a>>,
+    /// The bytes that its sites grew by over the job.
     gain: u64,
 }
 
@@ -30,6 +33,7 @@ impl<'a> Row<'a> {
         Self { gain: total(sites.iter().map(|site| gain(site))), place, sites }
     }
 
+    /// The larger of what it held at the end and at the peak.
     fn most(&self) -> u64 {
         self.place.at_end.max(self.place.at_peak)
     }
@@ -38,7 +42,8 @@ impl<'a> Row<'a> {
         self.sites[0].blame.is_some_and(|it| it == Verdict::Leak || it == Verdict::Garbage)
     }
 
-    /// What its sites held at the end of `step`, going by their latest points. `None` before any.
+    /// What its sites held at the end of `step`, going by each one's latest point up to then.
+    /// `None` if none has a point so early.
     fn level(&self, step: u64) -> Option<u64> {
         let latest = |site: &&Site| {
             let points = &site.entry.growth;
@@ -47,7 +52,8 @@ impl<'a> Row<'a> {
         self.sites.iter().filter_map(latest).reduce(u64::saturating_add)
     }
 
-    /// From zero to its own highest level, over the whole job.
+    /// The row's sparkline over the whole job, scaled from zero to its own highest level. `None` if
+    /// that level is zero.
     fn chart(&self, steps: u64) -> Option<Html> {
         let step = |x: u64| 1 + (steps.saturating_sub(1) as f64 * x as f64 / WIDTH as f64) as u128;
         let level = |x| self.level(step(x).try_into().unwrap_or(u64::MAX));
@@ -68,6 +74,7 @@ impl<'a> Row<'a> {
     }
 }
 
+/// The bytes that a site grew by from its first recorded point to its last, or 0 if it shrank.
 fn gain(site: &Site) -> u64 {
     match site.entry.growth[..] {
         [(_, first), .., (_, last)] => last.saturating_sub(first),
@@ -75,17 +82,19 @@ fn gain(site: &Site) -> u64 {
     }
 }
 
+/// The table's rows in order: leaks first, then by growth, then by size.
 fn rows<'a>(places: Vec<Place<'a>>, sites: &'a Sites<'a>) -> Vec<Row<'a>> {
     let places = places.into_iter().filter(|place| !place.sites.is_empty());
     let mut rows = Vec::from_iter(places.map(|place| Row::new(place, sites)));
     rows.retain(|row| row.gain > 0 || row.most() > 0);
-    // Growth of under a hundredth of the largest row is not news, unless it is a leak.
+    // Growth of under a hundredth of the largest row does not affect the order, except in a leak.
     let notable = rows.iter().map(Row::most).max().unwrap_or(0) / 100;
     let news = |row: &Row| if row.leaks() || row.gain >= notable { row.gain } else { 0 };
     rows.sort_by_key(|row| Reverse((row.leaks(), news(row), row.most(), row.sites[0].own)));
     rows
 }
 
+/// The table of a device's lines, or a note that none held memory.
 pub fn section(page: Page, device: &DeviceReport, sites: &Sites) -> Html {
     let Places { listed, others: (at_peak, at_end), .. } = Places::of(sites, Grain::Blame);
     let rows = rows(listed, sites);

@@ -1,40 +1,50 @@
-//! HTML in which a string is always text. Only literals and [`Html`] are taken as markup.
+//! Building HTML with automatic escaping, so that text from a job cannot become markup.
+//!
+//! Only literals and [`Html`] values are taken as markup. Every other string is escaped.
 
 use crate::util::escape::{escaped, is_hidden};
 use serde::Serialize;
 
-/// A longer string loses its middle. In bytes, as written to the page.
+/// The most bytes that one string may take on the page, after escaping. A longer one loses its
+/// middle.
 const MAX_TEXT: usize = 2000;
-/// What a script's numbers hold exactly.
+/// The largest number that a script is given. JavaScript's doubles hold it exactly.
 const MAX_NUMBER: u64 = 1 << 52;
 
+/// A fragment of markup that is safe to put on the page as it is.
 #[derive(Clone, Debug, Default, Hash)]
 pub struct Html(String);
 
 impl Html {
+    /// Takes a string as markup, unescaped. It must be `'static`, which keeps a job's text out.
     pub fn trusted(markup: &'static str) -> Self {
         Self(markup.into())
     }
 
-    /// For [`html!`] only.
+    /// Wraps the result of [`html!`], whose arguments are already escaped. Nothing else may call
+    /// it.
     pub fn formatted(markup: String) -> Self {
         Self(markup)
     }
 
-    /// An element that holds `value` for the scripts. Its strings must have been through [`plain`].
+    /// A JSON element that holds `value` for the scripts. Its strings must have been through
+    /// [`plain`].
     pub fn data(value: &impl Serialize) -> Self {
         let json = serde_json::to_string(value).unwrap_or_default().replace('<', "\\u003c");
         Self(format!("<script type=application/json>{json}</script>"))
     }
 
+    /// Whether there is no markup, as for a section with nothing to show.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
+    /// The length of the markup in bytes.
     pub fn len(&self) -> usize {
         self.0.len()
     }
 
+    /// The markup, to be written out.
     pub fn into_string(self) -> String {
         self.0
     }
@@ -46,8 +56,9 @@ impl FromIterator<Html> for Html {
     }
 }
 
-/// What can stand between tags, or in a quoted attribute.
+/// A value that can be written between tags, or in a quoted attribute.
 pub trait Markup {
+    /// The value as HTML. Strings are shortened and escaped, and `None` is empty.
     fn markup(&self) -> String;
 }
 
@@ -92,7 +103,8 @@ macro_rules! numbers_are_markup {
 }
 numbers_are_markup!(u32, u64, usize);
 
-/// As `format!`, with every argument escaped. `concat!` keeps a template from capturing a variable.
+/// Like `format!`, but escapes every argument and returns [`Html`]. `concat!` keeps a template from
+/// capturing a variable, which would bypass the escaping.
 macro_rules! html {
     ($template:expr $(, $part:expr)* $(,)?) => {
         $crate::render::html::markup::Html::formatted(format!(
@@ -102,12 +114,13 @@ macro_rules! html {
 }
 pub(super) use html;
 
-/// Text for a script to show.
+/// Prepares text for a script to show. It is shortened and its hidden characters are escaped, but
+/// it gets no HTML entities.
 pub fn plain(text: &str) -> String {
     shortened(text).map(visible).collect()
 }
 
-/// A number for a script to compute with.
+/// Caps a number so that a script can compute with it exactly.
 pub fn exact(number: u64) -> u64 {
     number.min(MAX_NUMBER)
 }
@@ -123,13 +136,15 @@ fn entity(c: char) -> Option<&'static str> {
     })
 }
 
-/// A tab is harmless in HTML, and keeps the indentation of source text.
+/// Escapes a hidden character, except a tab, which is harmless in HTML and indents source text.
 fn visible(c: char) -> String {
     if is_hidden(c) && c != '\t' { escaped(c) } else { c.into() }
 }
 
-/// The characters of `text`, or of its two ends: a path's end matters as much as its start.
+/// The characters of `text`, or of its two ends if it is too long: a path's end matters as much as
+/// its start.
 fn shortened(text: &str) -> impl Iterator<Item = char> {
+    /// The length in bytes of the leading `characters` that fit in `room` bytes once escaped.
     fn fitting(characters: impl Iterator<Item = char>, mut room: usize) -> usize {
         let fits = |&c: &char| {
             // In JSON, an escape's backslash is doubled.

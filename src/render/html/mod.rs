@@ -29,6 +29,7 @@ const STYLE: &str = concat!(
     include_str!("assets/page.css"),
     include_str!("assets/charts.css"),
 );
+/// The page's one script: the uPlot chart library with its licence, then our own code.
 const SCRIPT: &str = concat!(
     "/* uPlot\n",
     include_str!("vendor/uplot/LICENSE"),
@@ -42,7 +43,8 @@ const SCRIPT: &str = concat!(
     include_str!("assets/page.js"),
 );
 
-/// The page. `preface` is plain text about the run's other ranks, shown under the verdict.
+/// Renders the page, with less detail each time until it fits in [`MAX_SIZE`]. `preface` is text
+/// about the run's other ranks, which is escaped and shown under the verdict.
 pub fn render(report: &Report, preface: &[String]) -> String {
     let mut html = String::new();
     for detail in Detail::ever_less() {
@@ -63,7 +65,8 @@ fn render_with(page: Page, preface: &[String]) -> String {
         verdict::other_findings(page.favoured()),
         parts::sources(page),
     );
-    // A second defence, behind escaping. It depends on the job's text, which so cannot contain it.
+    // The Content Security Policy's nonce is a second defence, behind escaping. It is a hash of the
+    // body, so text from the job cannot contain it.
     let nonce = BuildHasherDefault::<DefaultHasher>::default().hash_one(&body);
     html!(
         include_str!("assets/page.html"),

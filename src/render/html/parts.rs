@@ -7,15 +7,20 @@ use crate::render::facts::{self, NO_STACK};
 use crate::report::{Excerpt, Report};
 use crate::units::{count, grouped, size, total};
 
+/// What every section is rendered from: the report, and how much of it to show.
 #[derive(Clone, Copy)]
 pub struct Page<'a> {
+    /// The report that the page shows.
     pub report: &'a Report,
-    /// The first of the report's, however much `detail` a section has.
+    /// The source excerpts that fit on the page. They are the same for every section, whatever its
+    /// `detail`, because the charts refer to them by index.
     pub excerpts: &'a [Excerpt],
+    /// How long the current section's lists may be.
     pub detail: Detail,
 }
 
 impl<'a> Page<'a> {
+    /// Starts a page at one level of detail, which settles the excerpts that it includes.
     pub fn new(report: &'a Report, detail: Detail) -> Self {
         Self {
             report,
@@ -24,17 +29,18 @@ impl<'a> Page<'a> {
         }
     }
 
+    /// The same page with more detail, for the findings and the verdict's device.
     pub fn favoured(self) -> Self {
         Self { detail: self.detail.favoured(), ..self }
     }
 
-    /// The excerpt of `line`, and its place in [`sources`].
+    /// The index of `line`'s excerpt in [`sources`], and the excerpt, if the page includes it.
     pub fn excerpt(self, line: &Line) -> Option<(usize, &'a Excerpt)> {
         let mut excerpts = self.excerpts.iter().enumerate();
         excerpts.find(|(_, excerpt)| excerpt.line == line.line && excerpt.file == line.file)
     }
 
-    /// A place, with its line of source below it.
+    /// Names a line of code as [`place`] does, and quotes its source below if the page has it.
     pub fn quoted_place(self, line: Option<&Line>) -> Html {
         let text = line.and_then(|line| self.excerpt(line)?.1.own_text());
         html!("{}{}", place(line), text.map(|text| html!("<code class=quote>{}</code>", text)))
@@ -46,7 +52,7 @@ impl<'a> Page<'a> {
         html!("{}{}", found.map(|(_, found)| self.listing(found)), self.calls(stack.0.iter()))
     }
 
-    /// A whole stack, innermost first, behind a summary.
+    /// A whole stack, innermost first, in a collapsed element. Empty if there are no frames.
     pub fn calls<'b>(self, lines: impl ExactSizeIterator<Item = &'b Line>) -> Html {
         match lines.len() {
             0 => Html::default(),
@@ -58,7 +64,8 @@ impl<'a> Page<'a> {
         }
     }
 
-    /// The user's frames get the room that there is before the library's do.
+    /// Lists a stack's frames. If there are too many, the user's are kept before the libraries',
+    /// and each run of omitted frames becomes a count.
     pub fn frames<'b>(self, lines: impl Iterator<Item = &'b Line>) -> Html {
         let lines: Vec<_> = lines.collect();
         let most = self.detail.most(32);
@@ -78,7 +85,7 @@ impl<'a> Page<'a> {
         html!("<ol class=frames>{}</ol>", runs.map(item).collect::<Html>())
     }
 
-    /// Sites with their bytes, largest first.
+    /// A table of sites with their bytes and blocks. `shares` must come largest first.
     pub fn shares(self, shares: &[Share]) -> Html {
         let (shown, note) = first(shares, self.detail.most(12), "sites");
         let largest = shown.iter().map(|share| share.bytes).max().unwrap_or(0);
@@ -96,6 +103,7 @@ impl<'a> Page<'a> {
         html!("<table>{}</table>{}", shown.iter().map(row).collect::<Html>(), note)
     }
 
+    /// An excerpt as numbered lines, with its own line marked and the common indentation removed.
     fn listing(self, excerpt: &Excerpt) -> Html {
         let own = excerpt.line.saturating_sub(excerpt.first_line) as usize;
         let most = self.detail.most_of_vital(15);
@@ -117,7 +125,7 @@ impl<'a> Page<'a> {
     }
 }
 
-/// Every excerpt. The charts copy theirs from here.
+/// The section that lists the page's source excerpts. The charts copy theirs from here.
 pub fn sources(page: Page) -> Html {
     let listings: Html = page.excerpts.iter().map(|excerpt| page.listing(excerpt)).collect();
     if listings.is_empty() {
@@ -131,7 +139,7 @@ pub fn sources(page: Page) -> Html {
     )
 }
 
-/// `train.py:12 in main`.
+/// Names a line of code, as in `train.py:12 in main`, with the file's whole path as a tooltip.
 pub fn place(line: Option<&Line>) -> Html {
     let Some(line) = line else { return html!("<span class=faint>{}</span>", NO_STACK) };
     html!(
@@ -143,17 +151,18 @@ pub fn place(line: Option<&Line>) -> Html {
     )
 }
 
-/// `Stream cache`.
+/// A verdict's name in sentence case, such as `Stream cache`.
 pub fn name(verdict: Verdict) -> String {
     capitalised(verdict.title())
 }
 
-/// `Allocated at`, from ASCII words in any case.
+/// Puts `words` in sentence case, as in `Allocated at`. They must be ASCII, and not empty.
 pub fn capitalised(words: &str) -> String {
     let (initial, rest) = words.split_at(1);
     format!("{}{}", initial.to_uppercase(), rest.to_lowercase())
 }
 
+/// A verdict's name as a coloured label.
 pub fn badge(verdict: Verdict) -> Html {
     let class = if verdict == Verdict::Healthy { "good" } else { "bad" };
     html!("<span class='badge {}'>{}</span>", class, name(verdict))
@@ -164,7 +173,7 @@ pub fn fact(term: &str, value: Html) -> Html {
     html!("<dt>{}<dd>{}", term, value)
 }
 
-/// Says why a section is empty.
+/// A paragraph that takes the place of a section's content, and says why there is none.
 pub fn missing(reason: &'static str) -> Html {
     html!("<p class=missing>{}</p>", reason)
 }
@@ -173,11 +182,13 @@ fn percent(part: u64, whole: u64) -> String {
     format!("{:.1}", 100.0 * part as f64 / whole.max(part).max(1) as f64)
 }
 
+/// A small bar that shows `part` as a fraction of `whole`.
 pub fn meter(part: u64, whole: u64) -> Html {
     html!("<i class=meter style='--part:{}%'></i>", percent(part, whole))
 }
 
-/// Where the card's bytes are, as a bar. What a limit puts out of reach is not drawn as free.
+/// A stacked bar of where the card's bytes were at `moment`. If the job's memory limit is less than
+/// the card could give it, the bar shows that limit, so that bytes out of reach do not look free.
 pub fn card(card: &CardLedger, moment: &str) -> Html {
     let reserved = card.reserved();
     let limit = card.limit.filter(|&limit| limit < card.total.saturating_sub(card.outside));
@@ -209,7 +220,7 @@ pub fn card(card: &CardLedger, moment: &str) -> Html {
     )
 }
 
-/// ` in step 12`. A job with one step or none has nothing to count.
+/// A suffix such as ` in step 12`. It is empty if the job's `steps` are fewer than two.
 pub fn in_step(step: u64, steps: u64) -> String {
     if steps <= 1 { String::new() } else { format!(" in step {}", grouped(step)) }
 }

@@ -1,4 +1,4 @@
-//! The map of segments, and the lines whose blocks pin their free bytes.
+//! The page's map of segments, and the lines of code whose blocks pin their free bytes.
 
 use super::detail::first;
 use super::markup::{Html, exact, html, plain};
@@ -11,15 +11,18 @@ use rustc_hash::FxHashMap;
 use serde::Serialize;
 use std::cmp::Reverse;
 
-/// As many as the style sheet has colours for.
+/// How many owners the legend lists, which is as many as the style sheet has colours for.
 const LISTED_OWNERS: usize = 6;
+/// The most stretches (runs of neighbouring blocks) that are drawn for one segment.
 const MAX_STRETCHES: usize = 64;
 
-/// Whose a block is. Sites that share the user's line are one owner.
+/// The code that a block is attributed to. Sites that share the user's line are one owner.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 enum Owner {
+    /// An index into the lines of the table of sites.
     Line(u32),
     NoStack,
+    /// The sites that the report's table does not list.
     Unlisted,
 }
 
@@ -38,6 +41,7 @@ impl Owner {
     }
 }
 
+/// A stretch's live and pending bytes.
 fn used(stretch: &Stretch) -> u64 {
     stretch.bytes.saturating_sub(stretch.free)
 }
@@ -59,12 +63,13 @@ fn owners(segments: &[MappedSegment], sites: &Sites) -> Vec<(Owner, [u64; 2])> {
     owners
 }
 
+/// One segment, as `assets/segments.js` reads it.
 #[derive(Serialize)]
 struct Segment {
     about: String,
     bytes: u64,
     pinned: u64,
-    /// Bytes, free bytes, pending bytes, blocks, and an index into the owners.
+    /// For each stretch: its bytes, free bytes, pending bytes, blocks and the index of its owner.
     stretches: Vec<[u64; 5]>,
 }
 
@@ -74,6 +79,7 @@ fn describe(segment: &MappedSegment) -> String {
     format!("at {:#x} on stream {:#x}{private}{paged}", segment.address, segment.stream)
 }
 
+/// The sentences above the map: when it was made, how much was pinned and what it leaves out.
 fn summary(map: &SegmentMap, steps: u64) -> String {
     let moment = match map.at_error {
         true => "At the error".into(),
@@ -99,6 +105,7 @@ fn summary(map: &SegmentMap, steps: u64) -> String {
     format!("{moment}, {pins}.{}", omitted.unwrap_or_default())
 }
 
+/// The map of a device's segments with its legend of owners, or the reason why there is none.
 pub fn section(page: Page, device: &DeviceReport, sites: &Sites) -> Html {
     let Some(map) = &device.table.map else {
         return missing("This report has no map of the segments.");

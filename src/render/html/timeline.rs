@@ -1,4 +1,5 @@
-//! The timeline's series and marks, and where a leak leads.
+//! The data of the page's timeline: memory by step, marks for errors and near misses, and a linear
+//! projection of when the leaks will fill the card.
 
 use super::markup::{Html, exact, html, plain};
 use super::parts::{Page, missing, name};
@@ -7,10 +8,13 @@ use crate::report::{DeviceReport, Origin, TimelineRow};
 use crate::units::{count, grouped, size, two_figures};
 use serde::Serialize;
 
+/// The most phase names that a chart carries.
 const MAX_PHASES: usize = 64;
 
+/// A labelled point on the chart.
 #[derive(Serialize)]
 struct Mark {
+    /// `fatal`, `recovered`, `miss` (a near miss) or `full` (the end of the projection).
     kind: &'static str,
     step: u64,
     bytes: u64,
@@ -25,27 +29,30 @@ struct FailedStep {
     reserved: u64,
 }
 
-/// What `assets/timeline.js` reads. The first seven have an item for each row.
+/// The data that `assets/timeline.js` reads. The first seven fields have an item for each point.
 #[derive(Default, Serialize)]
 struct Chart {
     step: Vec<u64>,
+    /// The bytes that were live at the end of the step.
     floor: Vec<u64>,
     peak: Vec<u64>,
     reserved: Vec<u64>,
     gaps: Vec<u64>,
     epoch: Vec<u64>,
-    /// An index into `phases`, or beyond it.
+    /// An index into `phases`. It is out of range for a phase that `MAX_PHASES` left out.
     phase: Vec<usize>,
     phases: Vec<String>,
+    /// The most that the allocator could reserve on this card, if that is known.
     room: Option<u64>,
     marks: Vec<Mark>,
     ending: Option<FailedStep>,
-    /// The step and bytes at each end of a line.
+    /// The step and bytes at each end of the line that projects the leaks.
     projection: Option<[[u64; 2]; 2]>,
 }
 
 impl Chart {
-    /// Rows are put in order, and joined if there are more than `most`. No peak is lost.
+    /// Sorts the rows by step, and downsamples them to `most` points or fewer. A point keeps the
+    /// highest peaks of its rows, and the other figures of the last.
     fn new(timeline: &[TimelineRow], most: usize) -> Self {
         let mut rows: Vec<_> = timeline.iter().collect();
         rows.sort_by_key(|row| row.step);
@@ -75,6 +82,7 @@ impl Chart {
         self.marks.push(Mark { kind, step: exact(step), bytes: exact(bytes), text });
     }
 
+    /// Marks up to `most` of the latest errors, and as many near misses.
     fn add_errors(&mut self, device: &DeviceReport, most: usize) {
         for entry in device.errors.iter().rev().take(most) {
             let error = &entry.failure;
@@ -91,7 +99,8 @@ impl Chart {
         }
     }
 
-    /// All of a device's leaks together raise its peak, and fill the room when the findings say.
+    /// Draws the projection: a line that rises at the rate of all the device's leaks together, and
+    /// reaches `room` at the step that the findings forecast. `None` if it cannot be drawn.
     fn project(&mut self, problems: &[&Finding]) -> Option<()> {
         let steps =
             problems.iter().find_map(|finding| finding.growth.as_ref()?.steps_until_full)?;
@@ -106,6 +115,7 @@ impl Chart {
     }
 }
 
+/// The timeline of a device whose findings are `problems`, or the reason why it has none.
 pub fn section(page: Page, device: &DeviceReport, problems: &[&Finding]) -> Html {
     let mut chart = Chart::new(&device.timeline, page.detail.most(4096));
     let Some(&last) = chart.step.last() else {

@@ -1,4 +1,5 @@
-//! The answer at the head of the page, and the findings behind it.
+//! The head of the page, which gives the verdict and its evidence, and the sections on the other
+//! findings and the other ranks.
 
 use super::detail::first;
 use super::markup::{Html, html};
@@ -8,20 +9,23 @@ use crate::render::facts::{self, problems};
 use crate::report::{DeviceFinding, DeviceReport, Origin, Report, TimelineRow};
 use crate::units::{grouped, size, total};
 
+/// How many other findings the verdict's panel mentions.
 const MAX_MENTIONS: usize = 3;
 
-/// `Leak on cuda:0`, and the rest of the summary.
+/// Splits the report's summary into a heading, such as `Leak on cuda:0`, and the rest.
 fn headline(report: &Report) -> (String, String) {
     let parts = report.headline();
     let device = parts.subject.as_ref().map(|(_, device)| format!(" on {device}"));
     (name(report.verdict) + &device.unwrap_or_default(), parts.with_outlook(parts.evidence.clone()))
 }
 
+/// The document's title, such as `Leak on cuda:0 · train.py · vramscope`.
 pub fn title(report: &Report) -> String {
     let parts = [&headline(report).0, &report.process.program, "vramscope"];
     parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(" · ")
 }
 
+/// The header's list items: the program, rank, host and versions, as far as they are known.
 pub fn process(report: &Report) -> Html {
     let process = &report.process;
     let labelled = |label, value: &str| (!value.is_empty()).then(|| format!("{label}{value}"));
@@ -38,6 +42,7 @@ pub fn process(report: &Report) -> Html {
     parts.iter().flatten().map(|part| html!("<li>{}", part)).collect()
 }
 
+/// The first panel: the verdict, its evidence and fix, the card's memory and the report's notes.
 pub fn verdict(page: Page) -> Html {
     let report = page.report;
     let (heading, summary) = headline(report);
@@ -75,7 +80,8 @@ pub fn verdict(page: Page) -> Html {
     )
 }
 
-/// The card at the error, or else after the last step: by its exit a job has dropped its tensors.
+/// The bar of the card at the fatal error, or else after the last step. The card at exit is the
+/// last resort, because by then a job has dropped its tensors.
 fn memory(device: &DeviceReport) -> Option<Html> {
     if let Some(error) = device.fatal_error() {
         return Some(card(&error.card, "at the error"));
@@ -106,6 +112,7 @@ fn terms(finding: &Finding) -> Html {
     html!("{}{}{}<dt class=fix>Fix<dd class=fix>{}", origin, holds, holder, finding.advice)
 }
 
+/// The source, stack and largest sites of a finding. Empty for memory outside the allocator.
 fn evidence(page: Page, finding: &Finding) -> Html {
     if facts::line_label(finding).is_none() {
         return Html::default();
@@ -120,7 +127,8 @@ fn evidence(page: Page, finding: &Finding) -> Html {
     html!("{}{}", page.source_of(&finding.stack), sites)
 }
 
-/// What else the reader should know at once about the verdict's device.
+/// Rows on the verdict's device: its fatal error, latest near miss, recovered errors and harmless
+/// survivors.
 fn circumstances(report: &Report, device: &DeviceReport) -> Html {
     let failed = device.fatal_error().map(|error| {
         let (asked, short) = (size(error.requested), size(error.shortfall));
@@ -136,6 +144,7 @@ fn circumstances(report: &Report, device: &DeviceReport) -> Html {
     html!("{}{}{}{}", failed, miss, recovered, steady)
 }
 
+/// The section that shows `preface`, the text about the whole run. Empty if there is none.
 pub fn other_ranks(page: Page, preface: &[String]) -> Html {
     if preface.is_empty() {
         return Html::default();
@@ -149,7 +158,7 @@ pub fn other_ranks(page: Page, preface: &[String]) -> Html {
     )
 }
 
-/// A finding that opens to show its facts.
+/// A finding as a collapsed panel, which opens to show its facts.
 pub fn folded(page: Page, label: Html, finding: &Finding) -> Html {
     html!(
         "<details class=panel><summary>{} {} <span class=faint>{}</span></summary>\
@@ -162,6 +171,7 @@ pub fn folded(page: Page, label: Html, finding: &Finding) -> Html {
     )
 }
 
+/// The section on the problems that are not the reason for the verdict. Empty if there are none.
 pub fn other_findings(page: Page) -> Html {
     let (_, others) = problems(page.report);
     if others.is_empty() {

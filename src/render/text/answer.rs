@@ -1,5 +1,7 @@
-//! The head of a report. The verdict, the evidence, the line, the holder and the start of the fix
-//! take five lines at most. What has to be cut for that follows the fix in full.
+//! The head of a text report, called the answer.
+//!
+//! The verdict, the evidence, the line, the holder and the start of the fix take five lines at
+//! most. Whatever has to be cut for that is printed in full after the fix.
 
 use super::sheet::{Colour, ROOM, Sheet, width};
 use crate::diagnose::Line;
@@ -8,12 +10,12 @@ use crate::report::{DeviceFinding, Headline, Report};
 
 const LINES_BEFORE_FIX: usize = 4;
 
-/// The text of a line of the job, if the report has it.
+/// The source text of one of the job's lines, if the report has it.
 pub(super) fn source<'a>(report: &'a Report, line: &Line) -> Option<&'a str> {
     report.excerpt(line)?.own_text().filter(|text| !text.is_empty())
 }
 
-/// `tags` say whose report it is, and in what state.
+/// Appends the answer. `tags` go into the headline, and say whose report it is and in what state.
 pub(super) fn write(sheet: &mut Sheet, report: &Report, tags: &[String]) {
     let tags = if tags.is_empty() { String::new() } else { format!(" ({})", tags.join("; ")) };
     let headline = |summary: &str| format!("vramscope{tags}: {summary}");
@@ -26,6 +28,8 @@ pub(super) fn write(sheet: &mut Sheet, report: &Report, tags: &[String]) {
     let source = own.and_then(|own| source(report, own));
     let holder = finding.holder.as_ref().map(|holder| &*holder.path);
 
+    // The line and the holder are each sure of one line. The headline may use the rest, and what it
+    // leaves (`spare`) goes to the source text and then to a long holder.
     let room = LINES_BEFORE_FIX - usize::from(label.is_some()) - usize::from(holder.is_some());
     let needs = |summary: &str| sheet.hang(&headline(summary)).len();
     let parts = report.headline();
@@ -67,8 +71,9 @@ pub(super) fn write(sheet: &mut Sheet, report: &Report, tags: &[String]) {
     cut.into_iter().for_each(|(label, text)| sheet.row(label, text));
 }
 
-/// The length of the whole sentences of a headline that go in `room` lines. A forecast also gives way
-/// if that makes room for the source line.
+/// The length in bytes of the headline's leading sentences that fit in `room` lines, or of all of
+/// it if none do. A forecast is also left for later if that makes room for the source line. `needs`
+/// counts the lines that a text takes.
 fn first_part(
     parts: &Headline,
     room: usize,

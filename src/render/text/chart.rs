@@ -1,19 +1,24 @@
-//! Live and reserved memory over the steps, in characters.
+//! The text report's chart of live and reserved memory over the steps, drawn in characters.
 
 use super::sheet::{Colour, Sheet};
 use crate::report::DeviceReport;
 use crate::units::{grouped, size};
 
+/// The lines of the plot itself.
 const HEIGHT: u64 = 8;
-/// With the gap above, the axis and the legend.
+/// The most lines that a chart takes, with the gap above it, the axis and the legend.
 pub(super) const LINES: usize = HEIGHT as usize + 7;
 const COLUMNS: usize = 64;
+/// The columns for the labels of the vertical axis.
 const AXIS: usize = 14;
+/// The colour of each of the [`Levels`].
 const COLOURS: [Colour; 4] = [Colour::Live, Colour::Plain, Colour::Bad, Colour::Faint];
 
-/// Live at the end of a step, live at the peak, that with a refused request, and reserved.
+/// The bytes of the chart's four layers, front to back: live at the end of a step, live at its
+/// peak, live plus a refused request, and reserved.
 type Levels = [u64; 4];
 
+/// The characters for the four layers and for the axes.
 struct Glyphs {
     layers: [&'static str; 4],
     wall: &'static str,
@@ -25,6 +30,7 @@ const BLOCKS: Glyphs =
     Glyphs { layers: ["█", "▒", "x", "·"], wall: "│", corner: "└", floor: "─" };
 const ASCII: Glyphs = Glyphs { layers: ["#", "+", "x", "."], wall: "|", corner: "+", floor: "-" };
 
+/// Appends the chart of `device`, or a single bar if there are fewer than two points to plot.
 pub(super) fn write(sheet: &mut Sheet, device: &DeviceReport) {
     let glyphs = if sheet.style.ascii { &ASCII } else { &BLOCKS };
     let rows = device.timeline.iter();
@@ -44,14 +50,17 @@ pub(super) fn write(sheet: &mut Sheet, device: &DeviceReport) {
     }
 }
 
-/// How many of `cells` stand for `bytes`. Anything at all shows.
+/// How many of `cells` stand for `bytes`, if all of them stand for `top`. It rounds to the nearest,
+/// but any bytes at all get one cell.
 fn scaled(bytes: u64, top: u64, cells: u64) -> u64 {
     let (bytes, top) = (u128::from(bytes.min(top)), u128::from(top.max(1)));
     (((2 * bytes * u128::from(cells) + top) / (2 * top)) as u64).max((bytes > 0).into())
 }
 
+/// A step and its levels.
 type Point = (u64, Levels);
 
+/// Draws the plot, its axes and its legend. A column shows the highest levels among its points.
 fn history(
     sheet: &mut Sheet,
     glyphs: &Glyphs,
@@ -105,7 +114,8 @@ fn history(
     }
 }
 
-/// For a job with no steps, or a snapshot with no history.
+/// Draws live against reserved bytes as one bar, for a job with no steps or a snapshot with no
+/// history.
 fn bar(sheet: &mut Sheet, glyphs: &Glyphs, device: &DeviceReport) {
     let (label, live, reserved) = match device.fatal_error() {
         Some(error) => ("at the error", error.card.live, error.card.reserved()),

@@ -1,4 +1,4 @@
-//! The rows after the answer: other findings, and how the job ran.
+//! The rows of a text report that follow the answer: other findings, and how the job ran.
 
 use super::sheet::Sheet;
 use crate::render::facts;
@@ -7,6 +7,7 @@ use crate::units::{count, size};
 
 const MAX_OTHER_PROBLEMS: usize = 3;
 
+/// Appends more about the verdict's finding, then the other problems, then the main device's rows.
 pub(super) fn write(sheet: &mut Sheet, report: &Report) {
     let (reason, others) = facts::problems(report);
     if let Some(DeviceFinding { finding, .. }) = reason {
@@ -28,6 +29,7 @@ pub(super) fn write(sheet: &mut Sheet, report: &Report) {
     }
 }
 
+/// Appends how the job ran: its steps, its latest near miss and the errors that it recovered from.
 fn course(sheet: &mut Sheet, device: &DeviceReport) {
     if device.steps > 0 {
         let phases = format!(" ({})", Vec::from_iter(facts::phases(device)).join(", "));
@@ -41,6 +43,7 @@ fn course(sheet: &mut Sheet, device: &DeviceReport) {
     facts::recovered(device).inspect(|text| sheet.row("got over", text));
 }
 
+/// Appends the fatal request and the card at that moment, or else the peaks and the last step.
 fn ending(sheet: &mut Sheet, device: &DeviceReport) {
     if let Some(error) = device.fatal_error() {
         sheet.row("failed", &format!("asking for {}{}", size(error.requested), error.stack.at()));
@@ -63,6 +66,7 @@ fn ending(sheet: &mut Sheet, device: &DeviceReport) {
     }
 }
 
+/// Writes `1.0 GiB live + 2.0 MiB cached`. Parts of 0 bytes are left out, except the first.
 fn sum(parts: &[(u64, &str)]) -> String {
     let parts = parts.iter().enumerate().filter(|&(at, &(bytes, _))| at == 0 || bytes > 0);
     Vec::from_iter(parts.map(|(_, &(bytes, name))| format!("{} {name}", size(bytes)))).join(" + ")

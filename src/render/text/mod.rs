@@ -19,8 +19,8 @@ pub use view::View;
 
 use crate::report::Report;
 
-/// What a job prints at exit. `location` is not broken, so that it can be copied. An empty
-/// one is left out.
+/// The short report that a job prints at exit. `location`, the file's path, is not broken across
+/// lines, so that it can be copied. An empty one is left out.
 pub fn brief(report: &Report, location: &str, style: Style) -> String {
     let mut sheet = Sheet::new(style);
     let tags = Vec::from_iter(report.process.rank.map(|rank| format!("rank {rank}")));
@@ -33,14 +33,14 @@ pub fn brief(report: &Report, location: &str, style: Style) -> String {
     sheet.into()
 }
 
-/// A message for stderr while the job runs.
+/// Wraps and escapes a message for stderr while the job runs, with `vramscope:` before it.
 pub fn render_alert(message: &str) -> String {
     let mut sheet = Sheet::new(Style::of_locale());
     sheet.paragraph(&format!("vramscope: {message}"));
     sheet.into()
 }
 
-/// The short report. `location` says where the file went, or why it did not.
+/// [`brief`] in the locale's style. `location` says where the file went, or why none was written.
 pub fn render(report: &Report, location: &str) -> String {
     brief(report, location, Style::of_locale())
 }

@@ -1,4 +1,7 @@
-//! Lines of at most 80 columns, in which text from the job cannot steer the terminal.
+//! Laying out terminal text in labelled rows of at most 80 columns.
+//!
+//! All text is escaped on the way in, so that names from a job cannot send control sequences to the
+//! terminal.
 
 use crate::diagnose::{Line, Verdict};
 use crate::util::escape::{escaped, is_hidden};
@@ -6,23 +9,29 @@ use std::fmt::Write;
 use textwrap::{Options, WordSplitter};
 use unicode_width::UnicodeWidthChar;
 
+/// The width of a text report, in terminal columns.
 pub const WIDTH: usize = 80;
+/// The columns that a row's label takes, with its margins.
 const LABEL_WIDTH: usize = 16;
 /// The columns beside a label.
 pub(super) const ROOM: usize = WIDTH - LABEL_WIDTH;
-/// In characters. No honest sentence is longer.
+/// Text is cut after this many characters. No sentence of a genuine report is so long.
 const MAX_TEXT: usize = 4096;
+/// Marks where text was cut.
 const CUT: &str = "...";
 
+/// What the output may contain besides printable ASCII.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Style {
+    /// Whether to use ANSI colour codes.
     pub colour: bool,
-    /// Other characters are written as escapes.
+    /// Whether to write every character outside ASCII as an escape.
     pub ascii: bool,
 }
 
 impl Style {
-    /// With no colour. A terminal that expects another encoding takes parts of UTF-8 for controls.
+    /// A style with no colour, and with ASCII only if the locale is set and is not UTF-8. A
+    /// terminal that expects another encoding takes some bytes of UTF-8 for control codes.
     pub fn of_locale() -> Self {
         let values = ["LC_ALL", "LC_CTYPE", "LANG"].into_iter().filter_map(std::env::var_os);
         let locale = values.map(|it| it.to_string_lossy().to_lowercase()).find(|it| !it.is_empty());
@@ -31,7 +40,8 @@ impl Style {
     }
 }
 
-/// One line, with Python's escapes for what a terminal must not be sent.
+/// Makes `text` one line that is safe for a terminal. Tabs and newlines become spaces, other hidden
+/// characters become Python's escapes, and very long text is cut.
 pub fn printable(text: &str, style: Style) -> String {
     let mut line = String::new();
     for (at, letter) in text.chars().enumerate() {
@@ -45,7 +55,7 @@ pub fn printable(text: &str, style: Style) -> String {
     line
 }
 
-/// The same JSON in printable ASCII, with plain line ends.
+/// Rewrites JSON in ASCII, with `\u` escapes for other characters and no carriage returns.
 pub fn portable_json(json: &str) -> String {
     let mut text = String::with_capacity(json.len());
     for letter in json.trim().chars() {
@@ -59,17 +69,18 @@ pub fn portable_json(json: &str) -> String {
     text
 }
 
+/// The terminal columns that `text` takes. Some characters take two, and some none.
 pub(super) fn width(text: &str) -> usize {
     text.chars().filter_map(char::width).sum()
 }
 
-/// The lines of `text`, made printable.
+/// Makes `text` printable and wraps it into lines, without splitting words at hyphens.
 pub(super) fn wrap(text: &str, options: Options, style: Style) -> Vec<String> {
     let options = options.word_splitter(WordSplitter::NoHyphenation);
     textwrap::wrap(&printable(text, style), options).into_iter().map(String::from).collect()
 }
 
-/// The start of `text`, which must be printable.
+/// The longest prefix of `text` that fits in `columns`. `text` must be printable.
 fn start(text: &str, columns: usize) -> &str {
     let mut used = 0;
     let end = text.find(|letter: char| {
@@ -79,24 +90,34 @@ fn start(text: &str, columns: usize) -> &str {
     &text[..end.unwrap_or(text.len())]
 }
 
+/// How a span of text is highlighted, if the style has colour.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Colour {
+    /// The terminal's default.
     Plain,
+    /// Dim, for secondary text.
     Faint,
+    /// Bold, for labels and headings.
     Strong,
+    /// Bold red, for problems.
     Bad,
+    /// Bold green, for a healthy verdict.
     Good,
+    /// Cyan, for the chart's live bytes.
     Live,
 }
 
 impl Colour {
+    /// The colour of a verdict's name.
     pub fn of(verdict: Verdict) -> Self {
         if verdict == Verdict::Healthy { Self::Good } else { Self::Bad }
     }
 }
 
+/// Terminal text that is being built line by line. Convert it into a `String` to print it.
 pub struct Sheet {
     text: String,
+    /// Whether colour and characters outside ASCII may be written.
     pub(super) style: Style,
 }
 
@@ -107,11 +128,12 @@ impl From<Sheet> for String {
 }
 
 impl Sheet {
+    /// An empty sheet.
     pub fn new(style: Style) -> Self {
         Self { text: String::new(), style }
     }
 
-    /// One line, which is cut if it is too long.
+    /// Appends one line made of coloured spans, and cuts it if it is too long.
     pub(super) fn line(&mut self, spans: &[(Colour, &str)]) {
         let mut left = WIDTH;
         for &(colour, text) in spans {
@@ -136,17 +158,19 @@ impl Sheet {
         let _ = write!(self.text, "\x1b[{code}m{text}\x1b[0m");
     }
 
+    /// The number of lines so far.
     pub(super) fn height(&self) -> usize {
         self.text.lines().count()
     }
 
+    /// Appends an empty line, unless the sheet already ends with one.
     pub(super) fn gap(&mut self) {
         if !self.text.ends_with("\n\n") {
             self.text.push('\n');
         }
     }
 
-    /// Printable, and cut to `columns`.
+    /// Makes `text` printable and cuts it to `columns`, with `...` at the cut.
     pub(super) fn fit(&self, text: &str, columns: usize) -> String {
         let text = printable(text, self.style);
         match columns.checked_sub(CUT.len()) {
@@ -156,7 +180,8 @@ impl Sheet {
         }
     }
 
-    /// As [`Self::fit`], but the line's number stays.
+    /// Names a line, as in `train.py:12 in main`, within `columns`. A long file name is cut first,
+    /// so that the line's number stays.
     pub(super) fn place(&self, line: &Line, columns: usize) -> String {
         let name = line.file.rsplit('/').next().unwrap_or_default();
         let rest = printable(&format!(":{} in {}", line.line, line.function), self.style);
@@ -164,23 +189,24 @@ impl Sheet {
         self.fit(&format!("{name}{rest}"), columns)
     }
 
-    /// The lines of a row.
+    /// Wraps `text` to the columns beside a label.
     pub(super) fn wrap(&self, text: &str) -> Vec<String> {
         wrap(text, Options::new(ROOM), self.style)
     }
 
-    /// The lines of a paragraph.
+    /// Wraps `text` to the full width, with a hanging indent.
     pub(super) fn hang(&self, text: &str) -> Vec<String> {
         let mut lines = wrap(text, Options::new(WIDTH).subsequent_indent("  "), self.style);
         lines.retain(|line| !line.is_empty());
         lines
     }
 
+    /// Appends `text` across the full width, with a hanging indent.
     pub fn paragraph(&mut self, text: &str) {
         self.headline(text, Colour::Plain, "");
     }
 
-    /// A paragraph in which `word` stands out.
+    /// Appends a paragraph in which `word` is shown in `colour`.
     pub(super) fn headline(&mut self, text: &str, colour: Colour, word: &str) {
         for line in self.hang(text) {
             match line.split_once(word) {
@@ -192,10 +218,12 @@ impl Sheet {
         }
     }
 
+    /// Appends a row: `label` on the left, and `text` wrapped beside it.
     pub fn row(&mut self, label: &str, text: &str) {
         self.lines(label, self.wrap(text));
     }
 
+    /// Appends a row whose text is already split into lines. Only the first has the label.
     pub(super) fn lines(&mut self, label: &str, lines: Vec<String>) {
         for (at, line) in lines.iter().enumerate() {
             let label = self.label(if at == 0 { label } else { "" });
@@ -208,7 +236,7 @@ impl Sheet {
         format!("  {label}{}", " ".repeat(LABEL_WIDTH - 2 - width(&label)))
     }
 
-    /// A row that breaks after a slash where it can.
+    /// Appends a row for a path, which is broken after a slash where possible.
     pub fn path_row(&mut self, label: &str, path: &std::path::Path) {
         let mut lines = vec![String::new()];
         for part in printable(&path.to_string_lossy(), self.style).split_inclusive('/') {
@@ -221,7 +249,7 @@ impl Sheet {
         self.lines(label, lines);
     }
 
-    /// A row in which a long word passes the margin.
+    /// Appends a row in which a long word runs past the margin instead of being broken.
     pub(super) fn unbroken_row(&mut self, label: &str, text: &str) {
         let lines = wrap(text, Options::new(ROOM).break_words(false), self.style);
         self.paint(Colour::Strong, &self.label(label));

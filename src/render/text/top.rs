@@ -1,4 +1,4 @@
-//! The lines that hold the most.
+//! The text report's table of top sites: the lines of code that leak or hold the most.
 
 use super::sheet::{Colour, Sheet, WIDTH, width};
 use crate::diagnose::Purpose;
@@ -8,13 +8,16 @@ use crate::report::{DeviceReport, Report};
 use crate::units::{rate, size};
 
 const MAX_ROWS: usize = 8;
-/// A graph that leaks from fifty lines must not hide what fills the card.
+/// How many leaks are listed ahead of larger lines. An autograd graph that leaks from fifty lines
+/// must not hide what fills the card.
 const MAX_LEAKS: usize = 4;
 
+/// Appends the table for `device`, unless no line holds or leaks anything.
 pub(super) fn write(sheet: &mut Sheet, report: &Report, device: &DeviceReport) {
     let Places { mut listed, mut others, has_peaks } =
         Places::of(&Sites::of(report, device), Grain::Layer);
-    // What was live at an error says more than what the step before it left.
+    // After a fatal error, the "at end" column shows what was live at the error, which says more
+    // than what the step before it left.
     let error = device.fatal_error();
     if error.is_some() {
         listed.iter_mut().for_each(|place| place.at_end = place.at_error);
@@ -58,7 +61,7 @@ pub(super) fn write(sheet: &mut Sheet, report: &Report, device: &DeviceReport) {
     }
 }
 
-/// `train.py:12 in main (gradients)`.
+/// Names a place within `columns`, as in `train.py:12 in main (gradients)`.
 pub(super) fn name(sheet: &Sheet, place: &Place, columns: usize) -> String {
     let purpose = match place.purpose {
         Purpose::Other => String::new(),

@@ -12,31 +12,39 @@ use std::sync::Arc;
 const MAX_NOTES: usize = 20;
 const MAX_DEVICES: usize = 16;
 
+/// A run, together with the whole report of the one process that is shown.
 pub struct View {
+    /// A digest of every process, and the files that could not be read.
     pub run: Run,
+    /// How the processes are grouped, and which is shown.
     pub ranks: Ranks,
     loaded: Arc<Loaded>,
 }
 
 impl View {
+    /// Chooses the process to show and gets its whole report from `reader`, which can fail.
     pub fn new(run: Run, reader: &mut RunReader, progress: Progress) -> Result<Self, Fault> {
         let ranks = Ranks::of(&run);
         Ok(Self { loaded: reader.whole(&run.members[ranks.shown].path, progress)?, run, ranks })
     }
 
+    /// The report of the process that is shown.
     pub fn report(&self) -> &Report {
         &self.loaded.report
     }
 
+    /// The process that is shown in full.
     pub fn shown(&self) -> &Member {
         &self.run.members[self.ranks.shown]
     }
 
+    /// Whether the run has more than one file, counting unreadable ones.
     fn is_merged(&self) -> bool {
         self.run.members.len() + self.run.faults.len() > 1
     }
 
-    /// The first lines alone.
+    /// The head of the report alone: the verdict and its fix, the state of a job that has not
+    /// exited, and the groups of ranks.
     pub fn answer(&self, style: Style) -> Sheet {
         let mut tags = match self.is_merged() {
             true => self.ranks.tags(&self.run),
@@ -54,6 +62,7 @@ impl View {
         sheet
     }
 
+    /// The full report: the answer, the details, the chart, the top sites and the notes.
     pub fn text(&self, style: Style) -> Sheet {
         let (mut sheet, report) = (self.answer(style), self.report());
         details::write(&mut sheet, report);
@@ -84,7 +93,8 @@ impl View {
         sheet
     }
 
-    /// For a terminal of so many lines that is redrawn: what moves comes first, and whole.
+    /// One frame of `watch` for a terminal of `lines` lines. The changing figures come early, and
+    /// the chart is left out unless it fits whole. The caller cuts off any excess lines.
     pub fn screen(&self, style: Style, lines: usize) -> Sheet {
         let (mut sheet, report) = (self.answer(style), self.report());
         sheet.row("now", &self.status());
@@ -97,7 +107,8 @@ impl View {
         sheet
     }
 
-    /// It changes when there is something new to say, and not when only the figures have.
+    /// A key that changes with the verdicts, their lines, the failures or the kind of holder, but
+    /// not with the figures. `watch` uses it to decide when to print the answer again.
     pub fn signature(&self) -> String {
         let groups =
             self.ranks.groups.iter().map(|group| &self.run.members[group.members[0]].digest);
@@ -111,7 +122,7 @@ impl View {
         format!("{signatures:?} {holder:?}")
     }
 
-    /// What a report that is not the final one means.
+    /// Explains why the report is not the final one, and how old it is. `None` if the job exited.
     fn state(&self) -> Option<String> {
         let Member { life, digest, .. } = self.shown();
         let age =
@@ -150,7 +161,8 @@ impl View {
         parts.join(", ")
     }
 
-    /// Sentences for the page, about what its own report cannot know.
+    /// Sentences for the HTML page about what one report cannot know: the other ranks, and whether
+    /// the job still runs.
     pub fn preface(&self) -> Vec<String> {
         let mut lines = Vec::new();
         if self.is_merged() {
@@ -165,7 +177,8 @@ impl View {
         lines
     }
 
-    /// The file's own text where there is one. Several processes add the field `ranks`.
+    /// The shown report as JSON, in the file's own text if it was read from JSON. A run of several
+    /// files adds the field `ranks`.
     pub fn json(&self) -> String {
         let own = || serde_json::to_string_pretty(self.report()).unwrap_or_default();
         let json = portable_json(&self.loaded.json.clone().unwrap_or_else(own));
@@ -179,6 +192,7 @@ impl View {
     }
 }
 
+/// Words such as `3 hours`, in the largest unit that gives at least 2, or else in seconds.
 fn duration(seconds: f64) -> String {
     let seconds = seconds as u64;
     let units = [(86_400, "day"), (3600, "hour"), (60, "minute")];

@@ -3,10 +3,10 @@
 use super::sheet::{Style, printable, width, wrap};
 use textwrap::Options;
 
-/// Such a paragraph wraps at this many columns.
+/// The columns at which these paragraphs wrap.
 const WIDE: usize = 100;
 
-/// `text` beside `head`, with later lines indented to match. Words are never broken.
+/// Wraps `text` beside `head`, with later lines indented to match. Words are never broken.
 pub fn paragraph(head: &str, text: &str, style: Style) -> String {
     let options = Options::new(WIDE - head.len()).break_words(false);
     let lines = text.split('\n').flat_map(|line| wrap(line, options.clone(), style));

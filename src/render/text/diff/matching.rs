@@ -1,19 +1,23 @@
-//! Which line of one run is which line of the other.
+//! Matches the lines of code of one run with those of another.
 //!
 //! Between runs the code is edited, moved and renamed, so no one feature identifies a line. Every
-//! pair that could be the same is scored by what it shares, and the best pairs are taken first.
+//! pair that could be the same is scored by what it shares, and the best pairs are taken first
+//! (greedy bipartite matching).
 
 use crate::diagnose::Line;
 use crate::render::facts::places::{Place, tail};
 use crate::report::Report;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-/// Source lines that share this much of their letter pairs are one line, edited.
+/// Two source lines count as one line, edited, if the Sørensen-Dice coefficient of their letter
+/// pairs is at least this.
 const SIMILAR: f64 = 0.6;
 
-/// A place, and what it is recognised by.
+/// A place, with the features by which it is recognised in the other run.
 pub(super) struct Marks<'a> {
+    /// The line of code and its figures.
     pub place: Place<'a>,
+    /// The line's source text, trimmed, if the report has it.
     pub source: Option<&'a str>,
     file: &'a str,
     function: &'a str,
@@ -23,6 +27,7 @@ pub(super) struct Marks<'a> {
 }
 
 impl<'a> Marks<'a> {
+    /// Collects the features of each place, with the source text from the excerpts of `report`.
     pub fn of(places: Vec<Place<'a>>, report: &'a Report) -> Vec<Self> {
         // An excerpt also gives the lines around its own.
         let sources = FxHashMap::from_iter(report.excerpts.iter().flat_map(|excerpt| {
@@ -50,7 +55,9 @@ impl<'a> Marks<'a> {
     }
 }
 
-/// `None` if they cannot be the same. `is_renamed` says that each file is missing from the other run.
+/// Scores how likely two places are to be the same line, or gives `None` if they cannot be. They
+/// must share their purpose, and two of file, function and source text. `is_renamed` says that each
+/// one's file is missing from the other run, so the two files count as one.
 fn score(a: &Marks, b: &Marks, is_renamed: bool) -> Option<i64> {
     let shared_path =
         a.file.rsplit('/').zip(b.file.rsplit('/')).take_while(|(a, b)| a == b).count();
@@ -79,14 +86,15 @@ fn score(a: &Marks, b: &Marks, is_renamed: bool) -> Option<i64> {
         (a.number == b.number, 20),
     ];
     let evidence: i64 = evidence.into_iter().filter(|(holds, _)| *holds).map(|(_, it)| it).sum();
-    // Lines that read quite differently are the same only if nothing has come or gone around them.
+    // Lines that read quite differently are the same only if they have the same position among the
+    // same number of lines in their function.
     let is_other = sources.is_some() && !same_source && !is_edited && a.order != b.order;
     let context = 400 * i64::from(same_function) + 150 * shared_path.min(3) as i64;
     let distance = a.order.0.abs_diff(b.order.0).min(15) as i64;
     (evidence > 0 && !is_other).then_some(evidence + context - distance)
 }
 
-/// For each place of `a`, its index in `b`.
+/// For each place of `a`, the index of its match in `b`, if it has one. No match is used twice.
 pub(super) fn pair(a: &[Marks], b: &[Marks]) -> Vec<Option<usize>> {
     let [a_names, b_names] =
         [a, b].map(|side| FxHashSet::from_iter(side.iter().map(Marks::file_name)));

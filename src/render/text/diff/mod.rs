@@ -1,7 +1,7 @@
-//! What changed between two runs.
+//! Works out what changed between two runs, which are called A (before) and B (after).
 //!
 //! What a leak holds depends on how long the job ran, so leaks are compared by their rate, and only
-//! the other lines by their size.
+//! the other lines by their size. Every array of two holds A's value and then B's.
 
 mod matching;
 mod text;
@@ -13,47 +13,62 @@ use crate::report::{DeviceReport, Report};
 use matching::Marks;
 use serde::Serialize;
 
-/// Figures that differ by less than this part of the larger are the same.
+/// Two figures count as the same if they differ by no more than this fraction of the larger.
 const TOLERANCE: f64 = 0.1;
-/// A change of size is listed from this part of the lower peak on.
+/// A change of size is listed only if it is at least this fraction of the lower peak.
 const NOTABLE: f64 = 0.005;
-/// Two peaks are the same moment if they share this part of the lower one's temporaries.
+/// Two peaks count as the same point of a step if the temporaries that they share are at least this
+/// fraction of the smaller set.
 const SHARED: f64 = 0.25;
-/// Every pair of them is compared.
+/// The most places that are taken from each run, since matching compares every pair.
 const MAX_PLACES: usize = 500;
 
-/// In order of importance.
+/// How a line of code differs between run A and run B. The variants are in order of importance,
+/// with all the leaks before `New`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ChangeKind {
+    /// It leaks in B only.
     NewLeak,
+    /// It leaks in A only.
     LeakGone,
+    /// It leaks in both, and faster in B.
     FasterLeak,
+    /// It leaks in both, and more slowly in B.
     SlowerLeak,
+    /// It leaks at about the same rate in both.
     SameLeak,
+    /// It does not leak, and holds memory in B only.
     New,
+    /// It does not leak, and holds memory in A only.
     Gone,
+    /// It does not leak, and holds more in B.
     Larger,
+    /// It does not leak, and holds less in B.
     Smaller,
 }
 
-/// One line of code, in the runs that have it.
+/// A line of code that leaks in either run, or whose size differs between them.
 pub struct Change<'a> {
+    /// How the line differs.
     pub kind: ChangeKind,
+    /// The line in each run that has it.
     sides: [Option<Marks<'a>>; 2],
-    /// In bytes a step for a leak, and otherwise in bytes.
+    /// The size of the change, for sorting: in bytes a step for a leak, and otherwise in bytes.
     weight: f64,
 }
 
+/// The comparison of two reports, on one device of each, by line of code.
 pub struct Diff<'a> {
     reports: [&'a Report; 2],
     devices: [Option<&'a DeviceReport>; 2],
-    /// The most important first.
+    /// The changes, most important first: leaks by their kind, then the largest changes of size.
     pub changes: Vec<Change<'a>>,
+    /// How many lines neither leak nor changed notably in size.
     pub unchanged: usize,
     /// Whether both reports say what each site held at the peak.
     has_peaks: bool,
-    /// The peaks fall at different points of a step, where other temporaries are live.
+    /// Whether the peaks fall at different points of a step, where different temporaries are live.
     peak_has_moved: bool,
 }
 
@@ -62,6 +77,7 @@ fn differ(a: f64, b: f64) -> bool {
 }
 
 impl<'a> Change<'a> {
+    /// One figure of the line in each run, or 0 in a run that lacks the line.
     fn figures(&self, figure: impl Fn(&Marks) -> f64) -> [f64; 2] {
         self.sides.each_ref().map(|side| side.as_ref().map_or(0.0, &figure))
     }
@@ -70,7 +86,8 @@ impl<'a> Change<'a> {
         self.figures(|it| it.place.bytes_per_step)
     }
 
-    /// With the request that was refused, which would have been part of it.
+    /// The line's bytes at each run's peak, plus any refused request, which would have been part of
+    /// that peak.
     fn peaks(&self) -> [f64; 2] {
         self.figures(|it| it.place.at_peak as f64 + it.place.refused as f64)
     }
@@ -84,7 +101,9 @@ impl<'a> Change<'a> {
         self.sides.each_ref().map(|side| Some(side.as_ref()?.place.line?.line))
     }
 
-    /// `None` if nothing notable has changed. `counts` says whether a change at the peak does.
+    /// Fills in the kind and the weight, or gives `None` if the line does not leak and has not
+    /// changed notably. `notable` is the least such change in bytes, and `counts` says whether a
+    /// change at the peak is to be considered.
     fn judged(self, notable: f64, counts: impl Fn([f64; 2]) -> bool) -> Option<Self> {
         use ChangeKind::*;
         let change = self;
@@ -114,7 +133,8 @@ impl<'a> Change<'a> {
     }
 }
 
-/// The bytes at each run's peak that do not last to the end of a step, and those in both.
+/// The bytes at each run's peak that do not last to the end of a step, and how many of those bytes
+/// the two runs share, line by line.
 fn temporaries(pairs: &[Change]) -> ([f64; 2], f64) {
     pairs.iter().fold(([0.0; 2], 0.0), |([ours, theirs], shared), pair| {
         let [a, b] = [0, 1].map(|side| (pair.peaks()[side] - pair.ends()[side]).max(0.0));
@@ -123,6 +143,7 @@ fn temporaries(pairs: &[Change]) -> ([f64; 2], f64) {
 }
 
 impl<'a> Diff<'a> {
+    /// Compares the earlier report `a` with the later report `b`.
     pub fn new(a: &'a Report, b: &'a Report) -> Self {
         // A healthy run is looked at on the device where the other has its problem.
         let device = |report: &'a Report, other: &Report| {
@@ -152,7 +173,8 @@ impl<'a> Diff<'a> {
         let pairs = Vec::from_iter(pairs.into_iter().map(unjudged));
         let ([ours, theirs], shared) = temporaries(&pairs);
         let peak_has_moved = has_peaks && shared < SHARED * ours.min(theirs);
-        // Then a line that is missing from the higher peak has not shrunk. It is just not live there.
+        // If the peak has moved, a line that is missing from the higher peak has not shrunk: it is
+        // just not live there. So only changes in the same direction as the total count.
         let explains = |[a, b]: [f64; 2]| differ(ours, theirs) && (b > a) == (theirs > ours);
         let counts = |peaks| has_peaks && (!peak_has_moved || explains(peaks));
         let changes = pairs.into_iter().filter_map(|change| change.judged(notable, counts));
@@ -169,13 +191,13 @@ impl<'a> Diff<'a> {
         }
     }
 
-    /// Whether a leak could have been missed in that run.
+    /// Whether that run shows no leak, but was untracked or too short to have found one.
     fn is_too_short(&self, side: usize) -> bool {
         let is_long = self.devices[side].is_some_and(|it| it.tracked && it.steps > MIN_STEPS + 1);
         !is_long && self.growth(side) == 0.0
     }
 
-    /// Of all its leaks together, in bytes a step.
+    /// The rate of all of one run's leaks on the compared device, in bytes a step.
     fn growth(&self, side: usize) -> f64 {
         let name = self.devices[side].map(|device| &device.name);
         let findings = self.reports[side].findings.iter().filter(|it| Some(&it.device) == name);

@@ -1,4 +1,4 @@
-//! A difference in words, and as JSON.
+//! Describes the difference between two runs, in words and as JSON.
 
 use super::matching::Marks;
 use super::{Change, ChangeKind, Diff, differ};
@@ -10,7 +10,9 @@ use serde_json::json;
 use std::path::Path;
 
 const NAMES: [&str; 2] = ["A", "B"];
+/// How many leaks of each kind the text lists.
 const MAX_OF_A_KIND: usize = 5;
+/// How many changes of size the text lists in all.
 const MAX_SIZES: usize = 8;
 
 impl ChangeKind {
@@ -34,7 +36,7 @@ fn or_none(bytes: f64, sign: &str) -> String {
 }
 
 impl Change<'_> {
-    /// The side to quote: the later, unless only the earlier has the leak or the line.
+    /// The side to quote: B, unless only A has the leak or the line.
     fn main(&self) -> Option<&Marks<'_>> {
         let [a, b] = self.sides.each_ref().map(Option::as_ref);
         if self.kind == ChangeKind::LeakGone { a } else { b.or(a) }
@@ -103,6 +105,7 @@ impl Diff<'_> {
         format!("{verdicts}: {}.{}", parts.join("; "), doubt.unwrap_or_default())
     }
 
+    /// The caveats that limit what the comparison shows.
     fn notes(&self) -> Vec<String> {
         let steps = self.devices.map(|device| device.map_or(0, |it| it.steps) as f64);
         let leaks = self.growth(0) > 0.0 || self.growth(1) > 0.0;
@@ -133,7 +136,7 @@ impl Diff<'_> {
         notes.into_iter().flatten().collect()
     }
 
-    /// `paths` name the two files.
+    /// The comparison as terminal text. `paths` name the files of A and B.
     pub fn text(&self, paths: [&Path; 2], style: Style) -> String {
         let mut sheet = Sheet::new(style);
         sheet.paragraph(&format!("vramscope: {}", self.summary()));
@@ -154,6 +157,7 @@ impl Diff<'_> {
         sheet.into()
     }
 
+    /// Appends the figures of the two runs, side by side.
     fn table(&self, sheet: &mut Sheet) {
         let column = |side: usize| {
             let (report, device) = (self.reports[side], self.devices[side]);
@@ -188,6 +192,7 @@ impl Diff<'_> {
         }
     }
 
+    /// The comparison as JSON, with every change listed. `paths` name the files of A and B.
     pub fn json(&self, paths: [&Path; 2]) -> String {
         let run = |side: usize| {
             let (Report { verdict, summary, process, .. }, device) =

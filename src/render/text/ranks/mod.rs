@@ -1,4 +1,7 @@
-//! The processes of a run, grouped by their story, and the one to look at.
+//! Groups the processes of a run by their outcome, and chooses the one to show in full.
+//!
+//! Processes are alike if they have the same signature: the verdict, its line, whether they ran out
+//! of memory and how they ended.
 
 mod text;
 
@@ -8,52 +11,64 @@ use serde::Serialize;
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-/// With the same story, a rank stands apart at this many times the median rate or peak.
+/// Among ranks with one signature, those above this many times the median leak rate or peak form a
+/// group of their own.
 const FAR_ABOVE: f64 = 1.5;
 
 /// Why one process is shown, and not another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Reason {
+    /// It ended at an out-of-memory error before any other did.
     FailedFirst,
+    /// It is alone in its group, while others agree.
     OddOneOut,
-    /// It stands for its group.
+    /// Nothing singles it out, and it stands for its group.
     Example,
 }
 
+/// Processes that had the same outcome.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Group {
     /// Indices into the run's members, in order.
     pub members: Vec<usize>,
-    /// They share a story with more ranks, but leak much faster or peak much higher.
+    /// Whether they leak much faster or peak much higher than the rest with their signature.
     pub is_far_above: bool,
 }
 
+/// The comparison of a run's processes. Each is identified by its index into the run's members.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Ranks {
-    /// The most telling first.
+    /// The groups: that of the shown process first, then the most serious, then the smallest.
     pub groups: Vec<Group>,
+    /// The process to show in full.
     pub shown: usize,
+    /// Why that process was chosen.
     pub reason: Reason,
+    /// The process that is alone in its group while others agree. Of several such, one counts only
+    /// if its outcome is more serious than all of theirs.
     pub odd_one_out: Option<usize>,
     /// The members that ended at an error, earliest first.
     pub failures: Vec<usize>,
-    /// Ranks below the highest that left no file.
+    /// The ranges of rank numbers, below the highest, that left no file.
     pub missing: Vec<RangeInclusive<u32>>,
 }
 
-/// Install paths may differ between hosts, so only the file's name counts.
+/// The key that processes are grouped by. Install paths may differ between hosts, so only the
+/// file's name counts in the line.
 fn signature(member: &Member) -> impl Ord {
     let digest = &member.digest;
     let line = digest.line.as_ref().map(ToString::to_string);
     (digest.verdict.title(), line, digest.failure.is_some(), member.life)
 }
 
+/// The figure that alike processes are compared by: the leak's rate, or else the peak.
 fn measure(member: &Member) -> f64 {
     member.digest.bytes_per_step.unwrap_or(member.digest.peak as f64)
 }
 
 impl Ranks {
+    /// Groups the members of `run`, and chooses the first to fail, or else one of the first group.
     pub fn of(run: &Run) -> Self {
         let members = &run.members;
         let groups = groups(members);
@@ -85,12 +100,15 @@ impl Ranks {
     }
 }
 
-/// An error says more than a problem, and that more than a difference in size or in ending.
+/// How serious a group's outcome is. A fatal error outranks any other problem, and that outranks a
+/// mere difference in size or in how the process ended.
 fn weight(group: &Group, members: &[Member]) -> (bool, bool) {
     let digest = &members[group.members[0]].digest;
     (digest.failure.is_some(), digest.verdict != Verdict::Healthy)
 }
 
+/// Groups the members by signature and splits off those far above the median. The most serious
+/// groups come first, and among equals the smallest.
 fn groups(members: &[Member]) -> Vec<Group> {
     let mut signatures = BTreeMap::<_, Vec<usize>>::new();
     for (at, member) in members.iter().enumerate() {
@@ -114,7 +132,8 @@ fn groups(members: &[Member]) -> Vec<Group> {
     groups
 }
 
-/// A lone report says nothing about its neighbours, since it may have been picked out.
+/// The gaps in the run's rank numbers. A lone report gives none, since the user may have picked it
+/// out from the rest.
 fn missing(run: &Run) -> Vec<RangeInclusive<u32>> {
     let ranks = run.members.iter().map(|member| member.rank);
     let mut ranks = Vec::from_iter(ranks.chain(run.faults.iter().map(|it| it.rank())).flatten());

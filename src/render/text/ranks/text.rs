@@ -1,4 +1,4 @@
-//! The groups of a run in words, and as JSON.
+//! Describes the groups of a run's processes, in words and as JSON.
 
 use super::{Group, Ranks, Reason};
 use crate::load::{Digest, Member, Run};
@@ -12,10 +12,11 @@ const MAX_GROUPS: usize = 8;
 const MAX_FAULTS: usize = 4;
 const MAX_RANGES: usize = 12;
 const MAX_NAMES: usize = 3;
-/// A name goes into the headline, which has few lines. Its end tells the most.
+/// A longer name keeps about this many characters of its end, which says the most. Names go into
+/// the headline, which has few lines.
 const MAX_NAME: usize = 40;
 
-/// Calls processes by their ranks if each has its own, and otherwise by their folders.
+/// Names processes by their ranks if each has its own, and otherwise by their folders.
 struct Names<'a> {
     run: &'a Run,
     are_ranks: bool,
@@ -35,6 +36,7 @@ impl<'a> Names<'a> {
         }
     }
 
+    /// A short name for a file: its path within the run, without the usual `report.json`.
     fn file(&self, path: &Path) -> String {
         let path = path.strip_prefix(&self.run.folder).unwrap_or(path);
         let folder = path.parent().filter(|it| path.ends_with(FILE_NAME) && *it != Path::new(""));
@@ -45,6 +47,7 @@ impl<'a> Names<'a> {
         }
     }
 
+    /// Names the members at these indices, as ranges of ranks or as a list of folders.
     fn list(&self, members: &[usize]) -> String {
         let members = members.iter().map(|&at| &self.run.members[at]);
         if !self.are_ranks {
@@ -56,7 +59,7 @@ impl<'a> Names<'a> {
     }
 }
 
-/// `ranks 0-3, 7`.
+/// Writes ranges of ranks, as in `ranks 0-3, 7`.
 fn ranges(ranges: &[RangeInclusive<u32>]) -> String {
     let words = ranges.iter().map(|range| match (range.start(), range.end()) {
         (first, last) if first == last => first.to_string(),
@@ -66,13 +69,15 @@ fn ranges(ranges: &[RangeInclusive<u32>]) -> String {
     format!("rank{} {}", if is_one { "" } else { "s" }, some(words.collect(), MAX_RANGES))
 }
 
+/// Joins the first `most` words with commas, and adds `and more` if there are others.
 fn some(mut words: Vec<String>, most: usize) -> String {
     let more = if words.len() > most { " and more" } else { "" };
     words.truncate(most);
     words.join(", ") + more
 }
 
-/// `3 to 5`, or `3` if all read the same.
+/// Writes the range of `values` as `3 to 5`, or as `3` if both ends read the same. `None` if there
+/// are no values.
 fn span(
     values: impl Iterator<Item = f64> + Clone,
     words: impl Fn(f64) -> String,
@@ -81,6 +86,7 @@ fn span(
     Some(if least == most { least } else { format!("{least} to {most}") })
 }
 
+/// Sums up a group: its verdict and line, its rate or peak, how far it got and how it ended.
 fn describe(group: &Group, run: &Run) -> String {
     let digests = group.members.iter().map(|&at| &run.members[at].digest);
     let Member { digest: Digest { verdict, line, .. }, life, .. } = &run.members[group.members[0]];
@@ -104,7 +110,7 @@ fn describe(group: &Group, run: &Run) -> String {
 }
 
 impl Ranks {
-    /// For the headline: whose report follows, and why.
+    /// The headline's tags, which say whose report follows and why, and what else is amiss.
     pub(in crate::render::text) fn tags(&self, run: &Run) -> Vec<String> {
         let names = Names::of(run);
         let (all, alike) = (run.members.len(), self.groups[0].members.len());
@@ -129,7 +135,8 @@ impl Ranks {
         tags
     }
 
-    /// Labels and sentences about the whole run.
+    /// The label and text of each row about the whole run: the groups, the first failure, and the
+    /// missing and unreadable reports.
     pub(in crate::render::text) fn rows(&self, run: &Run) -> Vec<(String, String)> {
         let names = Names::of(run);
         let mut rows = Vec::from_iter(self.groups.iter().take(MAX_GROUPS).map(|group| {
@@ -158,6 +165,8 @@ impl Ranks {
         rows
     }
 
+    /// Says how far the first failure was ahead of the second, in seconds or else in steps. `None`
+    /// unless several processes failed and one was first.
     fn order_of_failure(&self, names: &Names) -> Option<String> {
         let (&[first, second, ..], Reason::FailedFirst) = (&self.failures[..], self.reason) else {
             return None;
@@ -175,6 +184,7 @@ impl Ranks {
         })
     }
 
+    /// The `ranks` field of `report --json`. Unlike the rows, it lists every group and member.
     pub(in crate::render::text) fn json(&self, run: &Run) -> Value {
         let member = |at: usize| {
             let Member { path, rank, digest, .. } = &run.members[at];
