@@ -1,9 +1,13 @@
-//! Byte units, and figures as people read them.
+//! Byte units, and the formatting of sizes and counts for people to read.
 
+/// The bytes in a kibibyte.
 pub const KIB: u64 = 1 << 10;
+/// The bytes in a mebibyte.
 pub const MIB: u64 = 1 << 20;
+/// The bytes in a gibibyte.
 pub const GIB: u64 = 1 << 30;
 
+/// Formats `bytes` in the largest unit that it fills. `below_a_kib` is the word for bytes.
 fn scaled(bytes: f64, decimals: usize, below_a_kib: &str) -> String {
     [(GIB, "GiB"), (MIB, "MiB"), (KIB, "KiB")]
         .into_iter()
@@ -14,7 +18,7 @@ fn scaled(bytes: f64, decimals: usize, below_a_kib: &str) -> String {
         )
 }
 
-/// `4.0 MiB`, for reports.
+/// Formats a size for a report, such as `4.0 MiB`.
 pub fn size(bytes: u64) -> String {
     rate(bytes as f64)
 }
@@ -24,18 +28,19 @@ pub fn rate(bytes: f64) -> String {
     scaled(bytes, 1, "B")
 }
 
-/// `4.00 MiB`, as PyTorch words an out-of-memory error. Tools parse these figures.
+/// Formats a size as PyTorch's out-of-memory error does, such as `4.00 MiB`. Tools parse these
+/// figures.
 pub fn pytorch_size(bytes: u64) -> String {
     scaled(bytes as f64, 2, "bytes")
 }
 
-/// Rounded down to two figures, for an estimate.
+/// Rounds down to two significant figures, for an estimate.
 pub fn two_figures(number: u64) -> u64 {
     let unit = 10u64.pow(number.max(10).ilog10() - 1);
     number / unit * unit
 }
 
-/// `12,345`.
+/// Formats a number with commas between thousands, such as `12,345`.
 pub fn grouped(number: u64) -> String {
     match number {
         0..1000 => number.to_string(),
@@ -43,18 +48,18 @@ pub fn grouped(number: u64) -> String {
     }
 }
 
-/// `1 step`, `1,200 steps`.
+/// Formats a number with its noun, such as `1 step` or `1,200 steps`. The plural just adds an s.
 pub fn count(number: u64, noun: &str) -> String {
     let plural = if number == 1 { "" } else { "s" };
     format!("{} {noun}{plural}", grouped(number))
 }
 
-/// A sum that stops at the largest number, for figures from a file that may be damaged.
+/// A saturating sum, for figures from a file that may be damaged.
 pub fn total(numbers: impl IntoIterator<Item = u64>) -> u64 {
     numbers.into_iter().fold(0, u64::saturating_add)
 }
 
-/// Seconds since 1970.
+/// The present time in seconds since 1970, to the millisecond.
 pub fn now() -> f64 {
     std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as f64 / 1000.0
 }

@@ -9,7 +9,9 @@ type DriverResult<T = ()> = Result<T, DriverError>;
 /// Counts the successful calls that make, release, map, unmap or grant access to memory. On CUDA,
 /// each of them is one call of NVIDIA's driver.
 pub struct Counted<D> {
+    /// The driver to which every call is passed on.
     pub driver: D,
+    /// The count so far. It is shared, so that it can be read while a pool owns the driver.
     pub calls: Arc<AtomicU64>,
 }
 

@@ -6,24 +6,27 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+/// A simulated driver that checks and counts its calls, and can be made to fail them.
 #[derive(Clone)]
 pub struct ModelDriver(Arc<Mutex<State>>);
 
 #[derive(Default)]
 struct State {
     capacity: u64,
+    /// The bytes that other processes hold.
     outside: u64,
     used: u64,
+    /// Sizes by address, as are `ranges`.
     segments: BTreeMap<Address, u64>,
     ranges: BTreeMap<Address, u64>,
     pages: HashMap<PageHandle, u64>,
-    /// With the page of each, and whether it was granted.
+    /// The page at each mapped address, and whether access to it was granted.
     mappings: BTreeMap<Address, (PageHandle, bool)>,
     /// Events that have not completed, with the stream of each.
     running: HashMap<u64, Stream>,
     /// Whether events complete as they are recorded.
     prompt: bool,
-    /// Numbers events, pages and ranges.
+    /// The latest number given to an event or a page.
     serial: u64,
     memory_calls: u64,
     synchronizations: u64,
@@ -31,16 +34,17 @@ struct State {
     /// Events recorded and not recycled.
     events: usize,
     calls: u64,
-    /// Which calls fail, counted like `calls`, and how.
+    /// The positions of the calls that fail, counted like `calls`, and the error that they give.
     failing: (Range<u64>, Option<DriverError>),
 }
 
 impl ModelDriver {
+    /// A card of `capacity` bytes, on which work stays queued until it is drained or waited for.
     pub fn new(capacity: u64) -> Self {
         Self(Arc::new(Mutex::new(State { capacity, ..State::default() })))
     }
 
-    /// A card on which work takes no time.
+    /// A card on which work takes no time, so that events complete as they are recorded.
     pub fn prompt(capacity: u64) -> Self {
         Self(Arc::new(Mutex::new(State { capacity, prompt: true, ..State::default() })))
     }
@@ -119,6 +123,7 @@ impl ModelDriver {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Counts a call and locks the state, or returns the failure that was injected for this call.
     fn enter(&self, call: &'static str) -> Result<MutexGuard<'_, State>, DriverError> {
         let mut state = self.state();
         state.calls += 1;
@@ -135,6 +140,7 @@ impl State {
         self.capacity.saturating_sub(self.used + self.outside)
     }
 
+    /// Takes `size` bytes of the card for a segment or a page.
     fn charge(&mut self, size: u64) -> Result<(), DriverError> {
         if size > self.free() {
             return Err(DriverError::OutOfMemory);
@@ -161,7 +167,8 @@ impl State {
 }
 
 impl Driver for ModelDriver {
-    /// First fit, so that addresses are reused and their order differs from creation order.
+    /// Places segments by first fit, so that addresses are reused and their order differs from the
+    /// order of creation.
     fn allocate(&mut self, size: u64) -> Result<Address, DriverError> {
         let mut state = self.enter("allocate")?;
         state.charge(size)?;

@@ -1,10 +1,13 @@
-//! Which processes use a card, where NVIDIA's management library tells.
+//! Listing the processes that use a card, through NVIDIA's management library (NVML).
+//!
+//! The library is loaded at run time, since a machine may lack it.
 
 use super::Process;
 use std::ffi::{CStr, c_char, c_uint, c_void};
 
 const MAX_PROCESSES: usize = 256;
 const SUCCESS: c_uint = 0;
+/// What NVML gives as a process's bytes when it does not know them.
 const NOT_AVAILABLE: u64 = u64::MAX;
 
 /// nvmlProcessInfo_v1_t, which the unversioned call fills in every driver.
@@ -19,7 +22,8 @@ type Start = unsafe extern "C" fn() -> c_uint;
 type Find = unsafe extern "C" fn(*const c_char, *mut *mut c_void) -> c_uint;
 type List = unsafe extern "C" fn(*mut c_void, *mut c_uint, *mut ProcessInfo) -> c_uint;
 
-/// The processes with memory on the card at this PCI address, other than this one.
+/// The processes with memory on the card at this PCI address, other than this one. `None` if the
+/// library is missing or a call fails.
 pub(super) fn other_processes(bus_id: &CStr) -> Option<Vec<Process>> {
     let (mut device, mut count) = (std::ptr::null_mut(), MAX_PROCESSES as c_uint);
     let mut found = [ProcessInfo::default(); MAX_PROCESSES];

@@ -1,4 +1,4 @@
-//! Handing blocks out and taking them back.
+//! Allocating and freeing blocks: the fast path, which serves a request from its bin by best fit.
 
 use super::block::{Block, BlockId, Tag};
 use super::index::FreeIndex;
@@ -7,7 +7,7 @@ use super::{Action, Allocation, Bin, BinKey, Pool, PoolError};
 use crate::driver::Address;
 
 impl Pool {
-    /// A block of at least `requested` bytes, for use on the stream with this handle.
+    /// Allocates a block of at least `requested` bytes, for use on the stream with this handle.
     #[inline]
     pub fn allocate(
         &mut self,
@@ -21,7 +21,8 @@ impl Pool {
         }
     }
 
-    /// The first half of [`Self::allocate`], which asks the driver for no memory.
+    /// The first half of [`Self::allocate`], which asks the driver for no memory. It returns `None`
+    /// if the request needs the second half, [`Self::allocate_anew`].
     #[inline(always)]
     pub fn allocate_cached(
         &mut self,
@@ -45,7 +46,8 @@ impl Pool {
         Ok(found.map(|id| self.hand_out(id, size, requested, tag)))
     }
 
-    /// The second half. Blocks may have been freed since the first.
+    /// The second half of [`Self::allocate`], which may ask the driver for memory. It searches the
+    /// bin again, since blocks may have been freed after the first half.
     #[cold]
     pub fn allocate_anew(
         &mut self,
@@ -62,7 +64,7 @@ impl Pool {
         Ok(self.hand_out(id, size, requested, tag))
     }
 
-    /// A block that starts at `address`, which must be free and cached for this stream.
+    /// Allocates a block that starts at `address`, which must be free and cached for this stream.
     pub fn allocate_at(
         &mut self,
         address: Address,
@@ -104,16 +106,20 @@ impl Pool {
         Ok(Allocation::new(address, size, requested, tag))
     }
 
+    /// The live block that starts exactly at `address`.
     pub(super) fn live_block(&self, address: Address) -> Result<BlockId, PoolError> {
         let id = self.live.get(&address).copied();
         id.ok_or(PoolError::UnknownAddress(address))
     }
 
+    /// The key of the bin that the block belongs to.
     #[inline]
     pub(super) fn key_of(&self, id: BlockId) -> BinKey {
         self.bins[self.blocks[id].bin as usize].key
     }
 
+    /// The bin that serves a block of `size` on `stream`. The latest answer is reused, unless a
+    /// private pool may claim the request.
     #[inline(always)]
     fn bin_for(&mut self, size: u64, stream: u64) -> Result<u32, PoolError> {
         let small = size <= SMALL_LIMIT;
@@ -123,6 +129,7 @@ impl Pool {
         }
     }
 
+    /// The slow path of `bin_for`, which creates the bin if need be.
     fn look_up_bin(&mut self, small: bool, stream: u64) -> Result<u32, PoolError> {
         let pool = self.private.route(stream)?;
         let paged = !small && pool.is_none() && self.pages_serve(stream)?;
@@ -141,6 +148,7 @@ impl Pool {
         Ok(bin)
     }
 
+    /// Creates an empty bin, in a vacant slot if there is one. It does not add it to `bin_ids`.
     #[cold]
     pub(super) fn open_bin(&mut self, key: BinKey) -> u32 {
         if let Some(id) = self.vacant_bins.pop() {
@@ -153,7 +161,8 @@ impl Pool {
         }
     }
 
-    /// Takes the bin's best free block for `size` out of its index.
+    /// Takes the bin's best free block for `size` out of its index. In the heap, a closer fit in
+    /// the shared bin is preferred.
     #[inline(always)]
     pub(super) fn take_best_fit(&mut self, bin: u32, size: u64) -> Option<BlockId> {
         if self.bins[bin as usize].key.paged

@@ -1,23 +1,29 @@
-//! Blocks, and the slab that holds them.
+//! Blocks, and the slab that holds them. The blocks of a segment form a *chain*: a doubly linked
+//! list in address order.
 
 use crate::driver::Address;
 use std::num::NonZeroU32;
 use std::ops::{Index, IndexMut};
 
+/// A block's slot in the slab, counted from 1. It is reused once the block is removed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct BlockId(NonZeroU32);
 
 impl BlockId {
+    /// The lowest id, for use as the bound of a search or as a placeholder.
     pub const FIRST: Self = Self(NonZeroU32::MIN);
 }
 
 /// The caller's note on a live block. The pool stores it and hands it back.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Tag {
+    /// The id of the call stack that allocated the block.
     pub site: u32,
+    /// The step in which the block was allocated, as the ledger counts steps.
     pub born: u64,
 }
 
+/// What a block's addresses are being used for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
     /// Handed out, and in the pool's address map.
@@ -26,12 +32,14 @@ pub enum State {
     Pending,
     /// In its bin's index. Two free blocks of one bin are never neighbours.
     Free,
-    /// Part of the heap whose bytes are in use through a window. Views leave it out.
+    /// The backing of an aliased block: part of the heap whose bytes are in use at another address,
+    /// through a window. Views leave it out.
     Lent,
     /// Addresses of the heap with no pages behind them. Views leave it out.
     Hole,
 }
 
+/// A contiguous part of a segment, of the heap or of a window.
 #[derive(Clone, Debug)]
 pub struct Block {
     pub address: Address,
@@ -45,6 +53,7 @@ pub struct Block {
     /// The neighbours within the segment, which touch this block exactly.
     pub previous: Option<BlockId>,
     pub next: Option<BlockId>,
+    /// An index into the pool's bins.
     pub bin: u32,
     pub state: State,
     pub tag: Tag,
@@ -56,6 +65,7 @@ impl Block {
         self.previous.is_some() || self.next.is_some()
     }
 
+    /// The address just after the block's last byte.
     #[inline]
     pub fn end(&self) -> Address {
         self.address + self.size
@@ -79,6 +89,7 @@ impl Block {
     }
 }
 
+/// A slab of blocks: a vector indexed by [`BlockId`], with a free list of vacant slots.
 #[derive(Default)]
 pub struct Blocks {
     slots: Vec<Block>,
@@ -86,6 +97,7 @@ pub struct Blocks {
 }
 
 impl Blocks {
+    /// Stores a block, in a vacant slot if there is one.
     #[inline]
     pub fn insert(&mut self, block: Block) -> BlockId {
         if let Some(id) = self.vacant.pop() {
@@ -97,12 +109,14 @@ impl Blocks {
         BlockId(id.expect("2^32 blocks would need 2 TiB of device memory"))
     }
 
+    /// Marks the block's slot as vacant. Its neighbours' links are the caller's to mend.
     #[inline]
     pub fn remove(&mut self, id: BlockId) {
         self.vacant.push(id);
     }
 
-    /// Leaves the first `size` bytes to `id`, and returns a like block with the rest.
+    /// Leaves the first `size` bytes to `id`, and returns a new block with the rest, in the same
+    /// state and bin.
     #[inline]
     pub fn split(&mut self, id: BlockId, size: u64) -> BlockId {
         let block = &self[id];
@@ -122,7 +136,7 @@ impl Blocks {
         rest
     }
 
-    /// Adds `second` to `first`, which it follows.
+    /// Merges `second` into `first`, which it must directly follow.
     #[inline]
     pub fn absorb(&mut self, first: BlockId, second: BlockId) {
         let Block { size, next, .. } = self[second];
@@ -134,6 +148,7 @@ impl Blocks {
         }
     }
 
+    /// How many blocks exist, in any state.
     pub fn count(&self) -> usize {
         self.slots.len() - self.vacant.len()
     }

@@ -8,19 +8,22 @@ use super::private::misuse;
 use super::{Allocation, BlockView, Pool, PoolError, PoolId};
 use crate::driver::Address;
 
+/// The blocks that were live in a private pool at one moment.
 pub struct Checkpoint {
     pool: PoolId,
-    /// In address order.
+    /// The saved blocks, in address order.
     live: Vec<BlockView>,
 }
 
 impl Checkpoint {
+    /// The address of each saved block, in ascending order.
     pub fn addresses(&self) -> impl Iterator<Item = Address> {
         self.live.iter().map(|block| block.address)
     }
 }
 
 impl Pool {
+    /// Saves which blocks of `pool` are live. It fails if the pool does not exist.
     pub fn checkpoint(&self, pool: PoolId) -> Result<Checkpoint, PoolError> {
         self.pool_users(pool)?;
         let live = self.blocks_of(pool).filter(|block| block.state == State::Live).collect();
@@ -28,7 +31,8 @@ impl Pool {
     }
 
     /// Frees every live block of the checkpoint's pool, then makes the saved ones live, with the
-    /// tags that `retag` gives. Returns both sets. If it fails, the live blocks are as they were.
+    /// tags that `retag` gives. Returns the freed blocks and the restored ones. If it fails, the
+    /// live blocks are as they were.
     pub fn restore(
         &mut self,
         saved: &Checkpoint,

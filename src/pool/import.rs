@@ -1,4 +1,5 @@
-//! Making a pool repeat what another allocator did, so that a file gets the diagnosis of a job.
+//! Making a pool repeat what another allocator did, so that a trace or a snapshot gets the same
+//! diagnosis as a running job.
 
 use super::block::{Block, BlockId, State, Tag};
 use super::{Action, Allocation, BinKey, Pool, PoolError, PoolId};
@@ -10,7 +11,7 @@ use std::collections::BTreeMap;
 pub(crate) struct PendingBlock(BlockId);
 
 impl Pool {
-    /// Returns the previous cap.
+    /// Sets the cap on reserved bytes directly, and returns the previous cap.
     pub(crate) fn replace_limit(&mut self, limit: Option<u64>) -> Option<u64> {
         std::mem::replace(&mut self.limit, limit)
     }
@@ -28,11 +29,13 @@ impl Pool {
         Ok((Allocation::new(address, size, requested, tag), PendingBlock(id)))
     }
 
+    /// Completes the free that [`Self::begin_wait`] began.
     pub(crate) fn end_wait(&mut self, PendingBlock(id): PendingBlock) {
         self.make_free(id);
     }
 
-    /// Releases as many idle segments of each size and stream as `wanted` says.
+    /// Releases idle segments, up to the count that `wanted` has for each pair of size and stream.
+    /// Private pools that are in use keep theirs.
     pub(crate) fn release_like(&mut self, mut wanted: FxHashMap<(u64, u64), u64>) {
         let may_go = |key: &BinKey| key.pool.is_none_or(|pool| self.private.is_abandoned(pool));
         for id in self.idle_segments(may_go) {
@@ -43,9 +46,9 @@ impl Pool {
         }
     }
 
-    /// Takes a free block off the books, or with a `sign` of 1 puts it back. It must be off them
-    /// while its size or its neighbours change.
-    fn book(&mut self, id: BlockId, sign: i64) {
+    /// Takes a free block out of its index and the gap counters (`sign` is -1), or puts it back
+    /// (1). It must be out while its size or its neighbours change. Other blocks are left alone.
+    fn account_free(&mut self, id: BlockId, sign: i64) {
         let (small, block) = (self.key_of(id).small, &self.blocks[id]);
         if block.state != State::Free {
             return;
@@ -59,46 +62,47 @@ impl Pool {
 
     /// Makes the segment that `right` starts a part of the one that `left` ends.
     fn join(&mut self, left: BlockId, right: BlockId) {
-        self.book(left, -1);
-        self.book(right, -1);
+        self.account_free(left, -1);
+        self.account_free(right, -1);
         (self.blocks[left].next, self.blocks[right].previous) = (Some(right), Some(left));
         self.segments.remove(&self.blocks[right].address);
         self.stats.segment.add(self.key_of(left).small, -1);
         if [left, right].iter().all(|&id| self.blocks[id].state == State::Free) {
             self.blocks.absorb(left, right);
         } else {
-            self.book(right, 1);
+            self.account_free(right, 1);
         }
-        self.book(left, 1);
+        self.account_free(left, 1);
     }
 
     /// Starts a new segment at `right`, unless one starts there.
     fn cut_before(&mut self, right: BlockId) {
         let Some(left) = self.blocks[right].previous else { return };
-        self.book(left, -1);
-        self.book(right, -1);
+        self.account_free(left, -1);
+        self.account_free(right, -1);
         (self.blocks[left].next, self.blocks[right].previous) = (None, None);
         self.segments.insert(self.blocks[right].address, right);
         self.stats.segment.add(self.key_of(left).small, 1);
-        self.book(left, 1);
-        self.book(right, 1);
+        self.account_free(left, 1);
+        self.account_free(right, 1);
     }
 
-    /// The part of the free block `id` from `address` on, which must lie in it.
+    /// Splits the free block `id` at `address`, which must lie in it, and returns the part from
+    /// there on. Both parts stay indexed.
     fn part_from(&mut self, id: BlockId, address: Address) -> BlockId {
         let before = address - self.blocks[id].address;
         if before == 0 {
             return id;
         }
-        self.book(id, -1);
+        self.account_free(id, -1);
         let rest = self.blocks.split(id, before);
-        self.book(id, 1);
-        self.book(rest, 1);
+        self.account_free(id, 1);
+        self.account_free(rest, 1);
         rest
     }
 }
 
-/// Whose a segment is.
+/// The stream and the private pool that a segment belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Owner {
     pub stream: u64,
@@ -106,7 +110,7 @@ pub(crate) struct Owner {
 }
 
 /// Puts segments and blocks at given addresses of a pool that nothing else allocates from. Where a
-/// file contradicts itself, a method changes nothing and says so.
+/// file contradicts itself, a method changes nothing and returns `false` or `None`.
 #[derive(Default)]
 pub(crate) struct ImportedLayout {
     /// The live and pending blocks. At most one free block lies between two of them.
@@ -114,6 +118,7 @@ pub(crate) struct ImportedLayout {
 }
 
 impl ImportedLayout {
+    /// The block, in any state, that contains `address`.
     fn block_at(&self, pool: &Pool, address: Address) -> Option<BlockId> {
         let (&start, &first) = pool.segments.range(..=address).next_back()?;
         let near = self.taken.range(start..=address).next_back().map_or(first, |(_, &id)| id);
@@ -121,13 +126,15 @@ impl ImportedLayout {
         nearby.find(|(_, block)| address < block.end()).map(|(id, _)| id)
     }
 
-    /// The free block that has `size` bytes from `address` on, and how many it has in all.
+    /// The free block that has at least `size` bytes from `address` on, and how many it has from
+    /// there.
     fn room_at(&self, pool: &Pool, address: Address, size: u64) -> Option<(BlockId, u64)> {
         let id = self.block_at(pool, address).filter(|&id| pool.blocks[id].state == State::Free)?;
         Some((id, pool.blocks[id].end() - address)).filter(|&(_, room)| size > 0 && room >= size)
     }
 
-    /// With `joins`, it becomes one with the segments of its owner that it touches.
+    /// Adds a free segment, unless it is empty or overlaps another. With `joins`, it merges with
+    /// the segments of its owner that it touches, as an expandable segment grows.
     pub fn add_segment(
         &self,
         pool: &mut Pool,
@@ -151,7 +158,7 @@ impl ImportedLayout {
         pool.segments.insert(address, id);
         pool.stats.segment.add(small, 1);
         pool.stats.reserved_bytes.add(small, size as i64);
-        pool.book(id, 1);
+        pool.account_free(id, 1);
         let left = address.checked_sub(1).and_then(|before| self.block_at(pool, before));
         let right = pool.segments.get(&(address + size)).copied();
         let [left, right] =
@@ -171,7 +178,7 @@ impl ImportedLayout {
         pool.cut_before(id);
         pool.blocks[id].next.inspect(|&next| pool.cut_before(next));
         let small = pool.key_of(id).small;
-        pool.book(id, -1);
+        pool.account_free(id, -1);
         pool.blocks.remove(id);
         pool.segments.remove(&address);
         pool.stats.segment.add(small, -1);
@@ -179,7 +186,8 @@ impl ImportedLayout {
         true
     }
 
-    /// A live block of at least `size`. With `by_policy`, it keeps a rest too small to split off.
+    /// Makes a live block of at least `size` at `address`. With `by_policy`, the block also takes a
+    /// rest that is too small to split off.
     pub fn place(
         &mut self,
         pool: &mut Pool,
@@ -205,7 +213,7 @@ impl ImportedLayout {
         }
     }
 
-    /// How many kinds of segment there have been. Each costs time at every step.
+    /// How many kinds of segment (bins) there have been. Each costs time at every step.
     pub fn kinds(&self, pool: &Pool) -> usize {
         pool.bins.len()
     }

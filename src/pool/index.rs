@@ -1,4 +1,4 @@
-//! Exact best fit over free blocks.
+//! Exact best fit over free blocks, with segregated size classes as in TLSF.
 //!
 //! Sizes fall into classes, 32 to each power of two, and a two-level bitmap finds the next class
 //! that has a block. Each class stays sorted, so the answer is the one that a single ordered set
@@ -9,11 +9,15 @@ use super::block::BlockId;
 use super::policy::GRAIN;
 use std::collections::BTreeSet;
 
+/// Each power of two is divided into `2^CLASS_BITS` size classes.
 const CLASS_BITS: u32 = 5;
 /// Enough bitmap words for the class of any 64-bit size.
 const WORDS: usize = 32;
+/// The most entries that a class keeps in a vector. One more turns it into a tree.
 const CROWDED: usize = 48;
 
+/// A free block in the index. Entries are ordered by size and then by rank, so best fit takes the
+/// first that is large enough.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Entry {
     pub size: u64,
@@ -21,8 +25,9 @@ pub struct Entry {
     pub block: BlockId,
 }
 
+/// The free blocks of one size class, in order.
 enum Class {
-    /// Largest first, so that taking the best fit moves nothing.
+    /// A vector with the largest first, so that taking the smallest moves nothing.
     Few(Vec<Entry>),
     Many(BTreeSet<Entry>),
 }
@@ -40,6 +45,7 @@ impl Class {
         }
     }
 
+    /// Inserts into the tree, first turning a full vector into one.
     #[inline(never)]
     fn insert_among_many(&mut self, entry: Entry) {
         match self {
@@ -48,11 +54,11 @@ impl Class {
         }
     }
 
-    /// Returns whether the class is now empty.
+    /// Removes an entry that must be present, and returns whether the class is now empty.
     #[inline(always)]
     fn remove(&mut self, entry: Entry) -> bool {
         let Self::Few(few) = self else { return self.remove_among_many(entry) };
-        // Each entry after it moves down by one.
+        // Search from the end, moving each entry that is passed down by one to close the gap.
         let mut carried = few.pop().expect("a free block is in the index");
         let mut earlier = few.iter_mut().rev();
         while carried.block != entry.block {
@@ -80,6 +86,7 @@ impl Class {
     }
 }
 
+/// The free blocks of one bin, searchable by size.
 #[derive(Default)]
 pub struct FreeIndex {
     classes: Vec<Class>,
@@ -89,7 +96,7 @@ pub struct FreeIndex {
     summary: u64,
 }
 
-/// Never decreases as `size` grows.
+/// The size class of `size`. It never decreases as `size` grows.
 #[inline]
 fn class_of(size: u64) -> usize {
     let grains = size / GRAIN;
@@ -98,6 +105,7 @@ fn class_of(size: u64) -> usize {
 }
 
 impl FreeIndex {
+    /// Adds a block that is not yet in the index.
     #[inline(always)]
     pub fn insert(&mut self, entry: Entry) {
         let class = class_of(entry.size);
@@ -124,6 +132,8 @@ impl FreeIndex {
         self.classes.resize_with(class + 1, || Class::Few(Vec::new()));
     }
 
+    /// Removes a block, which must have the size and the rank that it was inserted with.
+    ///
     /// # Panics
     /// If the entry is absent, which means that the pool is corrupt.
     #[inline(always)]
@@ -159,6 +169,7 @@ impl FreeIndex {
         self.search(size).map(|(_, entry)| entry)
     }
 
+    /// The best fit for `size`, with its class.
     #[inline(always)]
     fn search(&self, size: u64) -> Option<(usize, Entry)> {
         let class = class_of(size);
@@ -169,6 +180,7 @@ impl FreeIndex {
         Some((larger, *self.classes[larger].first_at_least(0)?))
     }
 
+    /// The first class from `from` on that has a block.
     #[inline]
     fn first_occupied(&self, from: usize) -> Option<usize> {
         let mut word = from / 64;
@@ -181,10 +193,12 @@ impl FreeIndex {
         Some(word * 64 + bits.trailing_zeros() as usize)
     }
 
+    /// Whether the bin has no free block.
     pub fn is_empty(&self) -> bool {
         self.summary == 0
     }
 
+    /// The size of the largest block, or `None` if there is no block.
     pub fn largest(&self) -> Option<u64> {
         let word = self.summary.checked_ilog2()? as usize;
         let class = word * 64 + self.occupied[word].ilog2() as usize;
@@ -206,6 +220,7 @@ impl FreeIndex {
         }
     }
 
+    /// Every entry, by size and then by rank.
     pub fn ascending(&self) -> impl DoubleEndedIterator<Item = Entry> {
         let has_blocks = |class: &usize| self.occupied[class / 64] >> (class % 64) & 1 == 1;
         (0..self.classes.len())

@@ -49,40 +49,52 @@ use policy::GRAIN;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 
+/// Why a call to the pool failed.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum PoolError {
+    /// There is no room for the request.
     #[error("out of memory")]
     OutOfMemory(Box<Refusal>),
+    /// A call to the driver failed.
     #[error(transparent)]
     Driver(#[from] DriverError),
+    /// No live block starts at this address.
     #[error("invalid device pointer: {0:#x} is not a live allocation")]
     UnknownAddress(Address),
+    /// The call is not valid with these arguments or in this state. The text says why.
     #[error("{0}")]
     Misuse(String),
 }
 
-/// A request that could not be met, even after the cache was released.
+/// The figures of a request for which there was no room.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Refusal {
+    /// The request in bytes, rounded as the policy says.
     pub block_size: u64,
-    /// What the driver was asked for.
+    /// The size of the segment that such a block needs from the driver.
     pub segment_size: u64,
+    /// The handle of the stream that asked.
     pub stream: u64,
+    /// The private pool that the request went to, or `None` for the shared cache.
     pub pool: Option<PoolId>,
+    /// The card's memory just after the failure.
     pub card: Card,
     /// The cap on reserved memory that a memory fraction sets.
     pub limit: Option<u64>,
-    /// Refused by [`Policy::reject_above`], with the cache kept.
+    /// Whether [`Policy::reject_above`] refused it at once, without releasing the cache.
     pub rejected: bool,
 }
 
 /// A block as handed out or taken back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Allocation {
+    /// Where the block starts.
     pub address: Address,
+    /// The block's bytes, which include rounding and any rest that was not split off.
     pub size: u64,
     /// The request, rounded to the grain. Unlike `size`, it does not depend on what was cached.
     pub wanted: u64,
+    /// The tag that the block was allocated with.
     pub tag: Tag,
 }
 
@@ -93,11 +105,14 @@ impl Allocation {
     }
 }
 
+/// The kind of request that a bin serves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 struct BinKey {
+    /// `None` is the shared cache.
     pool: Option<PoolId>,
     stream: u64,
     small: bool,
+    /// Whether the bin's blocks lie in the heap instead of in segments.
     paged: bool,
 }
 
@@ -106,17 +121,20 @@ struct Bin {
     free: FreeIndex,
 }
 
-/// Told a device, the start of a range of addresses, and whether the range is now that device's.
-/// It hears of a range before any block in it is handed out, and again before it is given back.
+/// A callback that tracks which device owns which addresses. It gets a device, the start of a
+/// range, and whether the range is now that device's. It is called before any block in the range is
+/// handed out, and again before the range is given back.
 pub type Registry = fn(u32, Address, bool);
 
+/// The caching allocator of one device. It has no lock of its own.
 pub struct Pool {
     device: u32,
     driver: Box<dyn Driver>,
     policy: Policy,
     tie_break: TieBreak,
     fraction: f64,
-    /// `fraction` of the card in bytes, from the first segment on, unless that is all of it.
+    /// `fraction` of the card in bytes. It is `None` if that is the whole card, and until the pool
+    /// first needs memory.
     limit: Option<u64>,
     /// The card's size, once [`Policy::reject_above`] has needed it.
     total: Option<u64>,
@@ -125,15 +143,17 @@ pub struct Pool {
     segments: BTreeMap<Address, BlockId>,
     /// Bytes ever reserved, which ranks segments by age.
     ever_reserved: u64,
+    /// The address map: every live block, by its address.
     live: FxHashMap<Address, BlockId>,
     bins: Vec<Bin>,
     bin_ids: FxHashMap<BinKey, u32>,
     /// Slots of `bins` whose private pool is gone.
     vacant_bins: Vec<u32>,
-    /// The latest bin of the shared cache to serve large, and small, requests, with its stream.
+    /// A cache in front of `bin_ids`: the stream and the bin of the latest large request to the
+    /// shared cache, then those of the latest small one.
     recent_bins: [Option<(u64, u32)>; 2],
-    /// Times idleness. It counts searches of the shared large bins while collection is on, and
-    /// fences.
+    /// A logical clock that measures how long blocks have been free. It ticks at each fence and,
+    /// while garbage collection is on, at each search of a large bin of the shared cache.
     clock: u64,
     waiting: streams::Waiting,
     private: private::PrivatePools,
@@ -144,6 +164,7 @@ pub struct Pool {
 }
 
 impl Pool {
+    /// An empty pool for the device with this index. It does not call the driver.
     pub fn new(device: u32, driver: Box<dyn Driver>, policy: Policy, tie_break: TieBreak) -> Self {
         Self {
             device,
@@ -171,22 +192,28 @@ impl Pool {
         }
     }
 
+    /// Sets the callback for ranges that are obtained or given back from now on.
     pub fn set_registry(&mut self, registry: Registry) {
         self.registry = registry;
     }
 
+    /// The placement rules in force.
     pub fn policy(&self) -> &Policy {
         &self.policy
     }
 
+    /// Changes the placement rules for later requests. Existing blocks stay as they are.
     pub fn set_policy(&mut self, policy: Policy) {
         (self.policy, self.recent_bins) = (policy, [None; 2]);
     }
 
+    /// The cap on reserved bytes that the memory fraction sets. It is `None` if the fraction is 1,
+    /// and until the pool first needs memory.
     pub fn limit(&self) -> Option<u64> {
         self.limit
     }
 
+    /// The share of the card that the pool may reserve, from 0 to 1.
     pub fn fraction(&self) -> f64 {
         self.fraction
     }
@@ -206,6 +233,7 @@ impl Pool {
         Ok(())
     }
 
+    /// Works out `limit` from the fraction and the card's size, if that is still to be done.
     fn settle_limit(&mut self) -> Result<(), DriverError> {
         if self.fraction < 1.0 && self.limit.is_none() {
             self.limit = Some((self.fraction * self.driver.card()?.total as f64) as u64);
@@ -213,10 +241,12 @@ impl Pool {
         Ok(())
     }
 
+    /// Asks the driver for the card's free and total memory.
     pub fn card(&mut self) -> Result<Card, DriverError> {
         self.driver.card()
     }
 
+    /// Asks the driver which other processes have memory on the card.
     pub fn other_processes(&mut self) -> Vec<Process> {
         self.driver.other_processes()
     }

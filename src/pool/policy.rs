@@ -7,7 +7,7 @@ pub const GRAIN: u64 = 512;
 /// The largest block that small segments serve.
 pub const SMALL_LIMIT: u64 = MIB;
 const SMALL_SEGMENT: u64 = 2 * MIB;
-/// From this size on, a request gets a segment of its own size.
+/// From this size on, a request gets a segment of its own size, rounded to `SEGMENT_GRAIN`.
 const OWN_SEGMENT: u64 = 10 * MIB;
 const SEGMENT_GRAIN: u64 = 2 * MIB;
 /// Requests of this size or more are refused outright, which keeps the arithmetic from overflowing.
@@ -18,6 +18,7 @@ pub const ROUNDING_INTERVALS: usize = 16;
 /// Which of two free blocks of equal size is taken first. PyTorch's releases differ.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TieBreak {
+    /// The block at the lowest address.
     LowestAddress,
     /// The oldest segment, then the lowest address within it.
     OldestSegment,
@@ -58,6 +59,7 @@ impl Default for Policy {
 }
 
 impl Policy {
+    /// Rounds a request up to a multiple of 512 bytes, or to the next step that `divisions` sets.
     #[inline]
     pub fn block_size(&self, requested: u64) -> u64 {
         let requested = requested.max(GRAIN);
@@ -72,6 +74,7 @@ impl Policy {
         (requested + step - 1) & !(step - 1)
     }
 
+    /// The size of the segment to allocate when no free block can serve `block_size`.
     pub fn segment_size(&self, block_size: u64) -> u64 {
         if block_size <= SMALL_LIMIT {
             SMALL_SEGMENT
@@ -82,6 +85,7 @@ impl Policy {
         }
     }
 
+    /// Whether a block of this size is oversize; see [`Self::max_split_size`].
     #[inline]
     pub fn is_oversize(&self, size: u64) -> bool {
         size >= self.max_split_size
@@ -97,6 +101,8 @@ impl Policy {
         }
     }
 
+    /// Whether a free block of `available` bytes is cut down to `wanted`, instead of being handed
+    /// out whole.
     #[inline]
     pub fn should_split(&self, wanted: u64, available: u64) -> bool {
         let rest = available - wanted;

@@ -8,7 +8,7 @@ use super::{BySize, JobEvent, Pool, PoolError};
 use crate::driver::{Address, DriverError};
 use std::collections::{BTreeMap, BTreeSet};
 
-/// PyTorch's name for a private pool.
+/// The id of a private pool: the pair of numbers that PyTorch gives it.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PoolId(pub u64, pub u64);
@@ -16,38 +16,46 @@ pub struct PoolId(pub u64, pub u64);
 /// Says whether allocations on the stream with this handle belong to a capture.
 pub type StreamFilter = Box<dyn Fn(u64) -> Result<bool, String> + Send>;
 
-/// A private pool's own source of segments.
+/// A private pool's own allocator, which its segments come from in place of the driver.
 pub trait Upstream: Send {
+    /// Allocates a segment of `size` bytes.
     fn allocate(&mut self, size: u64) -> Result<Address, DriverError>;
+    /// Gives back a whole segment that `allocate` returned.
     fn release(&mut self, address: Address) -> Result<(), DriverError>;
 }
 
+/// The state of all private pools, and of the captures that allocate from them.
 #[derive(Default)]
 pub(super) struct PrivatePools {
     /// How many graphs use each pool. At 0 it is abandoned, and lasts until its segments are gone.
     users: BTreeMap<PoolId, u32>,
-    /// Captures under way, oldest first. The pool of each has a user.
+    /// The *routes*, oldest first: each sends the requests that its filter accepts to a pool, for a
+    /// capture under way. The pool of each has a user.
     routes: Vec<(PoolId, StreamFilter)>,
-    /// Captures that PyTorch has announced apart from their routes.
+    /// How many captures are under way, as PyTorch announces them apart from their routes.
     marked: u32,
-    /// Whether every capture is announced, so that a route alone is none.
+    /// Whether every capture is announced, so that a route alone does not imply a capture.
     marks_are_complete: bool,
+    /// The upstream of each pool that has one.
     pub(super) suppliers: BTreeMap<PoolId, Box<dyn Upstream>>,
     /// Pools whose free blocks may serve the shared cache when the card is full.
     pub(super) lenders: BTreeSet<PoolId>,
+    /// Whether the cache is released before a lender's blocks are used.
     pub(super) borrows_last: bool,
     /// Pools that give each block a whole segment.
     pub(super) unsplit: BTreeSet<PoolId>,
-    /// Outlives each pool, as PyTorch's statistic does.
+    /// Each pool's reserved bytes. An entry outlives its pool, as PyTorch's statistic does.
     pub(super) reserved: BTreeMap<PoolId, BySize>,
 }
 
 impl PrivatePools {
+    /// Whether any request might go to a private pool.
     #[inline]
     pub(super) fn has_routes(&self) -> bool {
         !self.routes.is_empty()
     }
 
+    /// The pool of the newest route that accepts `stream`, or `None` for the shared cache.
     pub(super) fn route(&self, stream: u64) -> Result<Option<PoolId>, PoolError> {
         for (pool, accepts) in self.routes.iter().rev() {
             if accepts(stream).map_err(PoolError::Misuse)? {
@@ -57,10 +65,12 @@ impl PrivatePools {
         Ok(None)
     }
 
+    /// Whether `pool` exists and has no user left, so that its idle segments may be released.
     pub(super) fn is_abandoned(&self, pool: PoolId) -> bool {
         self.users.get(&pool) == Some(&0)
     }
 
+    /// Whether `pool` is in use, or is abandoned and not yet forgotten.
     pub(super) fn exists(&self, pool: PoolId) -> bool {
         self.users.contains_key(&pool)
     }
@@ -70,6 +80,7 @@ impl PrivatePools {
     }
 }
 
+/// An error that names the pool, followed by `what`.
 pub(super) fn misuse(PoolId(first, second): PoolId, what: &str) -> PoolError {
     PoolError::Misuse(format!("memory pool ({first}, {second}) {what}"))
 }
@@ -81,11 +92,13 @@ impl Pool {
         self.private.marked > 0 || (self.private.has_routes() && !self.private.marks_are_complete)
     }
 
-    /// Promises that [`Self::mark_capture`] will hear of every capture.
+    /// Promises that [`Self::mark_capture`] will be called for every capture. Without that promise,
+    /// every route is taken for a capture.
     pub fn rely_on_capture_marks(&mut self) {
         self.private.marks_are_complete = true;
     }
 
+    /// How many captures are under way, according to [`Self::mark_capture`].
     pub fn marked_captures(&self) -> u32 {
         self.private.marked
     }
@@ -107,6 +120,7 @@ impl Pool {
         Ok(())
     }
 
+    /// Stops sending allocations to `pool`. It keeps the user that [`Self::begin_capture`] gave it.
     pub fn end_capture(&mut self, pool: PoolId) -> Result<(), PoolError> {
         let route = self.private.route_of(pool);
         drop(self.private.routes.remove(route.ok_or_else(|| misuse(pool, "is not recording"))?));
@@ -114,11 +128,12 @@ impl Pool {
         Ok(())
     }
 
+    /// Adds a user to `pool`, and creates the pool if it does not exist.
     pub fn retain_pool(&mut self, pool: PoolId) {
         *self.private.users.entry(pool).or_default() += 1;
     }
 
-    /// As [`Self::retain_pool`]. If that creates the pool, its segments come from `supplier`.
+    /// As [`Self::retain_pool`]. If that creates the pool, its segments come from `upstream`.
     pub fn retain_upstream_pool(&mut self, pool: PoolId, upstream: Box<dyn Upstream>) {
         if !self.private.exists(pool) {
             self.private.suppliers.insert(pool, upstream);
@@ -132,16 +147,19 @@ impl Pool {
         _ = if lends { lenders.insert(pool) } else { lenders.remove(&pool) };
     }
 
-    /// Sets whether the cache is released before such blocks are used, as up to PyTorch 2.10.
+    /// Sets whether the cache is released before a lending pool's blocks are used, as it is up to
+    /// PyTorch 2.10.
     pub fn borrow_last(&mut self, last: bool) {
         self.private.borrows_last = last;
     }
 
+    /// Makes `pool` hand out its free blocks whole, so that each request gets a whole segment.
     pub fn never_split(&mut self, pool: PoolId) {
         self.private.unsplit.insert(pool);
     }
 
-    /// Takes a user from `pool`. With the last goes any capture that was never ended.
+    /// Takes a user from `pool`. Taking the last also ends any capture into it that was never
+    /// ended.
     pub fn release_pool(&mut self, pool: PoolId) -> Result<(), PoolError> {
         let users = self.private.users.get_mut(&pool).filter(|users| **users > 0);
         let users = users.ok_or_else(|| misuse(pool, "is not in use"))?;
@@ -153,6 +171,8 @@ impl Pool {
         Ok(())
     }
 
+    /// How many users `pool` has, which is 0 if it is abandoned. It fails if the pool does not
+    /// exist.
     pub fn pool_users(&self, pool: PoolId) -> Result<u32, PoolError> {
         let users = self.private.users.get(&pool).copied();
         users.ok_or_else(|| misuse(pool, "does not exist"))
@@ -163,6 +183,7 @@ impl Pool {
         &self.private.reserved
     }
 
+    /// Forgets the abandoned pools that have no segment left, and vacates their bins.
     pub(super) fn forget_empty_pools(&mut self) {
         let PrivatePools { users, reserved, suppliers, lenders, unsplit, .. } = &mut self.private;
         users.retain(|pool, users| {

@@ -14,6 +14,8 @@ impl Pool {
         self.release_cache(only)
     }
 
+    /// As [`Self::empty_cache`], without the job event, so that the pool can also use it when the
+    /// card is full.
     pub(super) fn release_cache(&mut self, only: Option<PoolId>) -> Result<(), DriverError> {
         if self.is_capturing() || only.is_some_and(|pool| !self.private.is_abandoned(pool)) {
             return Ok(());
@@ -56,7 +58,8 @@ impl Pool {
         Ok(false)
     }
 
-    /// The reserved bytes above which collection runs, if it is on.
+    /// The reserved bytes above which garbage collection runs. It is `None` unless both a threshold
+    /// and a memory limit are set.
     #[inline]
     pub(super) fn collection_target(&self) -> Option<u64> {
         let threshold = self.policy.collection_threshold;
@@ -81,6 +84,7 @@ impl Pool {
         Ok(())
     }
 
+    /// The wholly free segments of the bins that `wanted` accepts, in address order.
     pub(super) fn idle_segments(&self, wanted: impl Fn(&BinKey) -> bool) -> Vec<BlockId> {
         let is_idle = |id: &BlockId| {
             let block = &self.blocks[*id];

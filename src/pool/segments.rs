@@ -1,4 +1,5 @@
-//! Taking memory from the driver, and giving segments back.
+//! The slow path: getting memory from the driver when the cache cannot serve a request, and giving
+//! segments back.
 
 use super::block::{Block, BlockId, State};
 use super::policy::REQUEST_LIMIT;
@@ -6,7 +7,8 @@ use super::{Action, BinKey, Pool, PoolError, Refusal, TieBreak};
 use crate::driver::DriverError;
 
 impl Pool {
-    /// An unindexed free block of at least `size`, when the bin has none.
+    /// Obtains an unindexed free block of at least `size` when the bin has none, or else builds the
+    /// out-of-memory error.
     #[cold]
     pub(super) fn grow(&mut self, bin: u32, size: u64) -> Result<BlockId, PoolError> {
         let key = self.bins[bin as usize].key;
@@ -38,6 +40,7 @@ impl Pool {
         })))
     }
 
+    /// Whether `Policy::reject_above` refuses a new segment of this size.
     fn rejects(&mut self, key: BinKey, segment_size: u64) -> Result<bool, DriverError> {
         let Some(share) = self.policy.reject_above.filter(|_| self.limit.is_none()) else {
             return Ok(false);
@@ -50,9 +53,9 @@ impl Pool {
         Ok(held + segment_size > (share * total as f64) as u64)
     }
 
-    /// When the driver refuses, this releases more and more of the cache. Releasing may wait for
-    /// the device, which is illegal during a capture and can deadlock against a collective, so it
-    /// happens only where PyTorch does it.
+    /// Asks the driver for memory, and releases more of the cache each time that it refuses.
+    /// Releasing may wait for the device, which is illegal during a capture and can deadlock
+    /// against a collective, so it happens only where PyTorch does it.
     fn grow_somehow(&mut self, bin: u32, size: u64) -> Result<Option<BlockId>, DriverError> {
         let key = self.bins[bin as usize].key;
         let may_release = !self.is_capturing();
@@ -83,7 +86,8 @@ impl Pool {
         Ok(found)
     }
 
-    /// A free block from a private pool that has offered its own.
+    /// For a request to the shared cache, takes a free block from a private pool that lends its
+    /// blocks.
     fn borrow(&mut self, key: BinKey, size: u64) -> Option<BlockId> {
         let lenders = self.private.lenders.iter().filter(|_| key.pool.is_none());
         let keys = lenders.map(|&pool| BinKey { pool: Some(pool), paged: false, ..key });
@@ -91,7 +95,8 @@ impl Pool {
         bins.into_iter().find_map(|bin| self.take_best_fit(bin, size))
     }
 
-    /// `None` if the card or the limit has no room.
+    /// Makes one attempt to get a block, from the heap or a new segment. `None` if the card or the
+    /// limit has no room.
     fn obtain(&mut self, bin: u32, size: u64) -> Result<Option<BlockId>, DriverError> {
         let found = if self.bins[bin as usize].key.paged {
             self.place_in_heap(bin, size)
@@ -104,6 +109,8 @@ impl Pool {
         }
     }
 
+    /// Allocates a segment from the driver or the pool's upstream, and returns it as one unindexed
+    /// block.
     fn add_segment(&mut self, bin: u32, size: u64) -> Result<BlockId, DriverError> {
         if self.limit.is_some_and(|limit| self.stats.reserved_bytes.now() + size > limit) {
             return Err(DriverError::OutOfMemory);
@@ -156,6 +163,7 @@ impl Pool {
         Ok(())
     }
 
+    /// Counts a segment as obtained (`sign` is 1) or given back (-1).
     fn count_segment(&mut self, bin: u32, size: u64, sign: i64) {
         let key = self.bins[bin as usize].key;
         self.stats.segment.add(key.small, sign);

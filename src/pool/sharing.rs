@@ -3,13 +3,16 @@
 use super::{Pool, PoolError};
 use crate::driver::Address;
 
-/// A block is `offset` bytes into the memory that `handle` opens.
+/// What another process needs to use a block.
 pub struct Shared {
+    /// The driver's IPC handle for the segment or the pages that hold the block.
     pub handle: Vec<u8>,
+    /// How many bytes into that memory the block starts.
     pub offset: u64,
 }
 
 impl Pool {
+    /// Exports the live block at `address` for another process to open.
     pub fn share(&mut self, address: Address) -> Result<Shared, PoolError> {
         let id = self.live_block(address)?;
         if self.key_of(id).paged {

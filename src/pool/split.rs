@@ -1,4 +1,6 @@
-//! Splitting and merging, with the statistics that follow them.
+//! Splitting and coalescing blocks, and keeping the statistics in step.
+//!
+//! An *unindexed* block is a free block that is in no bin's index, while it is being changed.
 
 use super::block::{Block, BlockId, State, Tag};
 use super::index::Entry;
@@ -32,7 +34,7 @@ impl Pool {
         Allocation::new(address, size, requested, tag)
     }
 
-    /// The part of the free block `id` from `address` on, unindexed.
+    /// Splits the free block `id` at `address`, and returns the part from there on, unindexed.
     pub(super) fn take_from(&mut self, id: BlockId, address: Address) -> BlockId {
         self.unindex(id);
         let block = &self.blocks[id];
@@ -46,7 +48,7 @@ impl Pool {
         rest
     }
 
-    /// Makes a block that no stream uses any more reusable.
+    /// Completes a free, once no stream uses the block, so that its bytes can be reused.
     #[inline(always)]
     pub(super) fn make_free(&mut self, id: BlockId) {
         self.notify_block(Action::FreeCompleted, id);
@@ -58,6 +60,8 @@ impl Pool {
         }
     }
 
+    /// Coalesces an unindexed block with its free neighbours of the same bin, and indexes the
+    /// result.
     #[inline(always)]
     pub(super) fn merge_and_index(&mut self, mut id: BlockId, key: BinKey) {
         let Block { previous, next, bin, size: own_size, .. } = self.blocks[id];
@@ -79,7 +83,7 @@ impl Pool {
         self.count_gaps(key, i64::from(gap > 0) - merged, gap as i64 - merged_bytes as i64);
     }
 
-    /// Lists a block that has just become free.
+    /// Marks a block as free from now on, and adds it to its bin's index.
     #[inline(always)]
     pub(super) fn index(&mut self, id: BlockId) {
         let block = &mut self.blocks[id];
@@ -87,19 +91,21 @@ impl Pool {
         self.reindex(id);
     }
 
-    /// Lists a part of a free block, which has been idle as long as the whole.
+    /// Adds a block to its bin's index and keeps its `idle_since`, as for a part of a free block.
     #[inline(always)]
     pub(super) fn reindex(&mut self, id: BlockId) {
         let block = &self.blocks[id];
         self.bins[block.bin as usize].free.insert(entry(id, block));
     }
 
+    /// Removes a free block from its bin's index. This must come before its size changes.
     #[inline(always)]
     pub(super) fn unindex(&mut self, id: BlockId) {
         let block = &self.blocks[id];
         self.bins[block.bin as usize].free.remove(entry(id, block));
     }
 
+    /// Counts a block as becoming live (`sign` is 1) or ceasing to be (-1).
     #[inline(always)]
     pub(super) fn count_live(&mut self, small: bool, size: u64, sign: i64) {
         self.stats.allocation.add(small, sign);
@@ -109,6 +115,7 @@ impl Pool {
         }
     }
 
+    /// As `count_live`, for the counters that include pending blocks.
     #[inline(always)]
     fn count_active(&mut self, key: BinKey, size: u64, requested: u64, sign: i64) {
         let small = key.small;
@@ -120,7 +127,8 @@ impl Pool {
         self.stats.requested_bytes.add(small, sign * requested as i64);
     }
 
-    /// As in PyTorch, free blocks in pages do not count: their memory can go elsewhere.
+    /// Changes the `inactive_split` counters. As in PyTorch, free blocks in pages do not count,
+    /// since their memory can go elsewhere.
     #[inline(always)]
     fn count_gaps(&mut self, key: BinKey, blocks: i64, bytes: i64) {
         if !key.paged {
@@ -136,6 +144,7 @@ fn gap(block: &Block) -> u64 {
     if block.is_split() { block.size } else { 0 }
 }
 
+/// The block's entry in a free index.
 #[inline]
 pub(super) fn entry(id: BlockId, block: &Block) -> Entry {
     Entry { size: block.size, rank: block.rank, block: id }

@@ -1,10 +1,13 @@
 //! The counters behind `torch.cuda.memory_stats()`, with PyTorch's names and meanings.
 //! The layout is part of the C ABI.
 
+/// One quantity, with its high-water mark and its running totals.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Stat {
+    /// The value now.
     pub current: i64,
+    /// The highest value since the peak was last reset.
     pub peak: i64,
     /// The sum of all increases.
     pub allocated: i64,
@@ -13,6 +16,7 @@ pub struct Stat {
 }
 
 impl Stat {
+    /// Applies an increase, or a decrease if `change` is negative.
     #[inline]
     pub(super) fn add(&mut self, change: i64) {
         self.current += change;
@@ -37,12 +41,16 @@ impl Stat {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct BySize {
+    /// The total over both kinds of segment.
     pub all: Stat,
+    /// The part in small segments, which serve blocks of up to 1 MiB.
     pub small: Stat,
+    /// The part in large segments and in the heap.
     pub large: Stat,
 }
 
 impl BySize {
+    /// Applies `change` to the total, and to the small or the large part.
     #[inline]
     pub(super) fn add(&mut self, small: bool, change: i64) {
         self.all.add(change);
@@ -50,6 +58,7 @@ impl BySize {
         part.add(change);
     }
 
+    /// The current value of the total.
     #[inline]
     pub fn now(&self) -> u64 {
         self.all.current as u64
@@ -60,29 +69,43 @@ impl BySize {
     }
 }
 
+/// All the counters of one pool.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Stats {
     /// Live blocks.
     pub allocation: BySize,
+    /// Segments. The heap counts as none.
     pub segment: BySize,
     /// Live and pending blocks.
     pub active: BySize,
     /// Free blocks that share a segment, and so cannot be released.
     pub inactive_split: BySize,
+    /// The bytes of live blocks.
     pub allocated_bytes: BySize,
+    /// The bytes of all segments and pages.
     pub reserved_bytes: BySize,
+    /// The bytes of live and pending blocks.
     pub active_bytes: BySize,
+    /// The bytes of the blocks that `inactive_split` counts.
     pub inactive_split_bytes: BySize,
     /// What was asked for, before rounding, over live and pending blocks.
     pub requested_bytes: BySize,
+    /// Live blocks of at least `max_split_size` bytes.
     pub oversize_allocations: Stat,
+    /// Segments of at least `max_split_size` bytes.
     pub oversize_segments: Stat,
+    /// How often a request found no room, and was tried again after the whole cache was released.
     pub num_alloc_retries: i64,
+    /// How many requests failed for lack of memory, not counting `num_oom_rejections`.
     pub num_ooms: i64,
+    /// How often the pool waited for pending blocks in order to release its cache.
     pub num_sync_all_streams: i64,
+    /// How often a segment was allocated, or the heap grew.
     pub num_device_alloc: i64,
+    /// How often a segment, or a stretch of the heap's pages, was given back.
     pub num_device_free: i64,
+    /// How many requests `Policy::reject_above` refused.
     pub num_oom_rejections: i64,
 }
 
@@ -106,6 +129,7 @@ impl Stats {
 }
 
 impl super::Pool {
+    /// The pool's counters, which are kept up to date at every change.
     pub fn stats(&self) -> &Stats {
         &self.stats
     }
@@ -115,10 +139,12 @@ impl super::Pool {
         self.stats.each().chain(private)
     }
 
+    /// Sets every peak to the current value, including those of private pools.
     pub fn reset_peak_stats(&mut self) {
         self.each_stat().for_each(Stat::reset_peak);
     }
 
+    /// Zeroes every running total and every `num_` counter. Current values and peaks stay.
     pub fn reset_accumulated_stats(&mut self) {
         self.each_stat().for_each(Stat::reset_accumulated);
         self.stats.num_alloc_retries = 0;

@@ -1,4 +1,4 @@
-//! Blocks that other streams use.
+//! Delaying the reuse of blocks that other streams use (`record_stream`).
 //!
 //! When such a block is freed, an event is recorded on each of those streams, and the block stays
 //! pending until all have completed. An event recorded during a graph capture could never be
@@ -10,35 +10,42 @@ use crate::driver::{Address, DriverError, Event, Stream};
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
 
-/// A block is reusable when both fields are empty.
+/// The other streams' uses of one block. A freed block is reusable when none is left of either
+/// kind.
 #[derive(Default)]
 struct Uses {
+    /// The streams on which no event has been recorded for it yet.
     unrecorded: Vec<Stream>,
+    /// How many recorded events have yet to be seen complete.
     outstanding: usize,
 }
 
+/// The blocks that other streams use, and the events that the pending ones wait for.
 #[derive(Default)]
 pub(super) struct Waiting {
     /// Every pending block, and every live block that another stream uses.
     uses: FxHashMap<BlockId, Uses>,
     /// Pending blocks that still have unrecorded streams.
     deferred: Vec<BlockId>,
-    /// Oldest first. One queue a stream, so that a slow stream holds up no other. None is empty.
+    /// The recorded events with their blocks, oldest first. Each stream has its own queue, so that
+    /// a slow stream holds up no other. No queue is empty.
     queues: Vec<(Stream, VecDeque<(Event, BlockId)>)>,
 }
 
 impl Waiting {
+    /// Whether any pending block waits for an event, recorded or not.
     #[inline]
     pub(super) fn has_blocks(&self) -> bool {
         !self.queues.is_empty() || !self.deferred.is_empty()
     }
 
+    /// Whether a stream other than its own may use the block.
     #[inline]
     pub(super) fn is_shared(&self, id: BlockId) -> bool {
         !self.uses.is_empty() && self.uses.contains_key(&id)
     }
 
-    /// The blocks that will be looked at again, some more than once.
+    /// The pending blocks that are queued or deferred. A block may come more than once.
     pub(super) fn blocks(&self) -> impl Iterator<Item = BlockId> {
         let queued = self.queues.iter().flat_map(|(_, queue)| queue);
         queued.map(|&(_, id)| id).chain(self.deferred.iter().copied())
@@ -81,6 +88,8 @@ impl Pool {
         Ok(())
     }
 
+    /// Makes a freed block pending, and records its events. During a capture, or if the driver
+    /// fails, the recording is deferred.
     pub(super) fn hold_for_streams(&mut self, id: BlockId) {
         self.blocks[id].state = State::Pending;
         if self.is_capturing() || self.record_events(id).is_err() {
@@ -118,6 +127,8 @@ impl Pool {
         })
     }
 
+    /// Records the deferred events, then pops each queue for as long as `head_is_done` says so of
+    /// its index. A block is freed when its last event is popped.
     fn reclaim(
         &mut self,
         head_is_done: impl Fn(&mut Self, usize) -> Result<bool, DriverError>,

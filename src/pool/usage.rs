@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 /// Where the reserved bytes are: `reserved = allocated + pending + gaps + idle_segments`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Usage {
+    /// All that the pool has from the driver, in bytes like every field here.
     pub reserved: u64,
     /// Live blocks, with their rounding.
     pub allocated: u64,
@@ -19,29 +20,41 @@ pub struct Usage {
     pub idle_segments: u64,
     /// The part of `allocated` and `pending` that nobody asked for.
     pub rounding: u64,
+    /// The size of the largest free block in any bin, or 0 if there is none.
     pub largest_free_block: u64,
 }
 
+/// A copy of one segment's layout, as [`Pool::segments`] gives it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SegmentView {
+    /// Where the segment starts.
     pub address: Address,
+    /// Its bytes, which are the sum of its blocks.
     pub size: u64,
+    /// The handle of the stream that it serves.
     pub stream: u64,
+    /// Its private pool, or `None` for the shared cache.
     pub pool: Option<PoolId>,
+    /// Whether it serves blocks of up to 1 MiB.
     pub small: bool,
+    /// Whether it is a stretch of the heap or of a window, and not an allocation from the driver.
     pub paged: bool,
-    /// In address order, with nothing between them.
+    /// Its blocks in address order, with nothing between them.
     pub blocks: Vec<BlockView>,
 }
 
+/// A copy of what the pool knows about one block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BlockView {
+    /// Where the block starts.
     pub address: Address,
+    /// Its bytes, including rounding.
     pub size: u64,
-    /// Meaningless for a free block.
+    /// The bytes that the caller asked for. It is meaningless for a free block.
     pub requested: u64,
+    /// Whether it is live, pending or free.
     pub state: State,
-    /// For a free block, that of a block that lay there before.
+    /// The tag that it was allocated with. A free block has that of a block that lay there before.
     pub tag: Tag,
 }
 
@@ -52,6 +65,7 @@ impl From<&Block> for BlockView {
 }
 
 impl Pool {
+    /// Breaks the reserved bytes down, from the counters and without visiting the blocks.
     pub fn usage(&self) -> Usage {
         let stats = &self.stats;
         let (reserved, active) = (stats.reserved_bytes.now(), stats.active_bytes.now());
@@ -68,8 +82,8 @@ impl Pool {
         }
     }
 
-    /// The free bytes of each bin that has some, with its private pool and stream. Those of the heap
-    /// can serve any stream, and count for the one that last needed them.
+    /// The private pool, the stream and the free bytes of each bin that has some. The heap's free
+    /// bytes can serve any stream, and count for the one that last needed them.
     pub fn free_bytes(&self) -> impl Iterator<Item = (Option<PoolId>, u64, u64)> {
         let bins = self.bins.iter().filter(|bin| bin.free.largest().is_some());
         bins.map(|bin| {
@@ -86,6 +100,8 @@ impl Pool {
         firsts.into_iter().flat_map(|first| self.segments_of_chain(first))
     }
 
+    /// The views of one chain: a new one starts after each hole or backing block, and where the bin
+    /// changes.
     fn segments_of_chain(&self, first: BlockId) -> Vec<SegmentView> {
         let (mut views, mut open_bin) = (Vec::new(), None);
         for (id, block) in self.blocks.chain(first) {

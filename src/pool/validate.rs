@@ -6,6 +6,7 @@ use super::policy::{GRAIN, SMALL_LIMIT};
 use super::split::entry;
 use rustc_hash::FxHashSet;
 
+/// Returns the formatted message as an error unless the condition holds.
 macro_rules! require {
     ($holds:expr, $($why:tt)*) => {
         if !$holds {
@@ -16,7 +17,7 @@ macro_rules! require {
 pub(super) use require;
 
 impl Pool {
-    /// Names the first invariant that does not hold.
+    /// Checks every invariant. The error names the first that does not hold.
     pub fn validate(&self) -> Result<(), String> {
         self.validate_segments()?;
         self.validate_heap()?;
@@ -24,6 +25,7 @@ impl Pool {
         self.validate_stats()
     }
 
+    /// Checks each chain's links, and each block's state against the address map and the queues.
     fn validate_segments(&self) -> Result<(), String> {
         let waiting: FxHashSet<_> = self.waiting.blocks().collect();
         let (mut end, mut count) = (0, 0);
@@ -94,6 +96,7 @@ impl Pool {
         Ok(())
     }
 
+    /// Checks that each bin's index lists exactly its free blocks, in order.
     fn validate_indexes(&self) -> Result<(), String> {
         let mut free = vec![Vec::new(); self.bins.len()];
         for (id, block) in self.first_blocks().flat_map(|first| self.blocks.chain(first)) {
@@ -113,6 +116,7 @@ impl Pool {
         Ok(())
     }
 
+    /// Recounts the statistics from the blocks, and compares them with the counters.
     fn validate_stats(&self) -> Result<(), String> {
         let stats = &self.stats;
         let counters = [

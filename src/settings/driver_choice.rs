@@ -5,7 +5,8 @@ use crate::driver::cuda;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-/// Whether the pool serves CUDA tensors rather than CPU ones.
+/// Whether the pool serves CUDA tensors rather than CPU ones. It fails if `driver:cuda` is asked
+/// for and PyTorch or the machine lacks CUDA. `python` is an interpreter to run a probe in.
 pub fn uses_cuda(
     settings: &Settings,
     built_with_cuda: bool,
@@ -26,7 +27,8 @@ pub fn uses_cuda(
     }
 }
 
-/// This must not start CUDA: the job may yet fork, or choose its visible devices.
+/// Whether a GPU seems to be visible. This must not start CUDA in this process: the job may yet
+/// fork, or choose its visible devices.
 fn has_gpu(python: &Path) -> bool {
     if std::env::var("CUDA_VISIBLE_DEVICES")
         .is_ok_and(|devices| matches!(devices.trim(), "" | "-1"))
@@ -41,7 +43,7 @@ fn has_gpu(python: &Path) -> bool {
     if nodes.any(|node| is_gpu(&node.file_name().to_string_lossy())) {
         return true;
     }
-    // A driver without device files: a login node, or an unusual platform. A child can ask it.
+    // A driver without device files: a login node, or an unusual platform. A child asks CUDA.
     let ask = "import ctypes, sys; sys.exit(3 if ctypes.CDLL('libcuda.so.1').cuInit(0) else 0)";
     let mut child = Command::new(python);
     child

@@ -2,9 +2,10 @@
 
 use super::{BACKEND, Settings, SettingsError};
 
-/// The later wins where both set a key.
+/// The environment variables that hold the settings. The later wins where both set a key.
 pub const VARIABLES: [&str; 2] = ["PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"];
-/// PyTorch rejects our backend and keys, so children get them through this variable.
+/// The variable through which child processes get our backend and keys, which PyTorch would reject
+/// in its own variables.
 pub const INHERITED: &str = "VRAMSCOPE_CONF";
 
 fn variable(name: &str) -> Result<Option<String>, SettingsError> {
@@ -16,6 +17,7 @@ fn variable(name: &str) -> Result<Option<String>, SettingsError> {
     }
 }
 
+/// Makes a function that adds the name of the variable to an error.
 fn within(source: &str) -> impl Fn(SettingsError) -> SettingsError {
     move |SettingsError(why)| SettingsError(format!("in {source}, {why}"))
 }
@@ -52,6 +54,7 @@ pub fn choose(
         _ => {}
     }
 
+    // Earlier values apply only while PyTorch's variables are still set, and give only our keys.
     let inherited = variable(INHERITED)?.filter(|_| !current.is_empty());
     let mut earlier = Vec::from_iter(inherited.map(|value| (INHERITED, value)));
     for (name, value) in VARIABLES.into_iter().zip(at_start) {
@@ -75,8 +78,8 @@ pub fn choose(
     anchored(chosen.with(asked.unwrap_or_default())?).map(Some)
 }
 
-/// The settings of a program that has loaded the library. That is what asks for vramscope, so no
-/// variable needs to name the backend. One that names another backend is meant for that.
+/// The settings of a program that has loaded the library. Loading it is what asks for vramscope, so
+/// no variable needs to name the backend. A variable that names another backend is ignored.
 pub fn for_library() -> Result<Settings, SettingsError> {
     let mut chosen = Settings::default();
     for name in [INHERITED].into_iter().chain(VARIABLES) {
@@ -88,7 +91,8 @@ pub fn for_library() -> Result<Settings, SettingsError> {
     Ok(chosen)
 }
 
-/// Fixes `report_dir` now, since jobs change their working directory.
+/// Makes `report_dir` absolute and expands a leading `~`, since jobs change their working directory
+/// later.
 pub fn anchored(mut settings: Settings) -> Result<Settings, SettingsError> {
     let folder = &settings.report_dir;
     let at_home =

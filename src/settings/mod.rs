@@ -17,6 +17,7 @@ use crate::units::MIB;
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
+/// The value of the `backend` key that selects vramscope.
 pub const BACKEND: &str = "vramscope";
 
 /// Keys that PyTorch does not know, and must not see.
@@ -29,7 +30,9 @@ const OWN_KEYS: [&str; 7] = [
     "trace",
     "trace_limit_mb",
 ];
+/// The default of `trace_limit_mb`, in bytes.
 const TRACE_LIMIT: u64 = 100 * MIB;
+/// PyTorch's keys that vramscope implements.
 const POLICY_KEYS: [&str; 8] = [
     "expandable_segments",
     "throw_on_cudamalloc_oom",
@@ -59,32 +62,43 @@ const PINNED_NUMBERS: [&str; 4] = [
 static KEYS: [&[&str]; 6] =
     [&OWN_KEYS, &POLICY_KEYS, &UNBUILT_FLAGS, &RANGE_KEYS, &PINNED_FLAGS, &PINNED_NUMBERS];
 
+/// Why the settings cannot be used, as a message for the user.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct SettingsError(pub String);
 
+/// The value of the `driver` key, which says where memory comes from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum DriverChoice {
     /// CUDA if there is a GPU, else the host.
     #[default]
     Auto,
+    /// CUDA. It is an error if PyTorch is built without it, or no NVIDIA driver is installed.
     Cuda,
+    /// The host's memory, for CPU tensors.
     Host,
 }
 
+/// All the settings of a process, parsed and checked.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Settings {
+    /// The folder under which each run gets its folder of reports.
     pub report_dir: PathBuf,
+    /// Which driver was asked for.
     pub driver: DriverChoice,
+    /// The bytes that the host driver may hand out. `None` means the machine's physical memory.
     pub host_capacity: Option<u64>,
     /// Whether stacks have C++ frames as well as Python's.
     pub native_stacks: bool,
-    /// Whether each device's events are recorded, and the most bytes that its file may have.
+    /// Whether each device's events are recorded in a trace file.
     pub trace: bool,
+    /// The most bytes that a device's trace file may have.
     pub trace_limit: u64,
+    /// The pool's placement rules.
     pub policy: Policy,
+    /// The share of the card that the pool may reserve, from 0 to 1.
     pub memory_fraction: f64,
-    /// PyTorch's own keys, spelt as it demands, each once.
+    /// PyTorch's own keys, each once, with their values spelt as PyTorch demands.
     pytorch: Vec<(String, String)>,
 }
 
@@ -111,7 +125,7 @@ pub fn backend(text: &str) -> Result<Option<String>, SettingsError> {
 }
 
 impl Settings {
-    /// These settings with those in `text` on top.
+    /// A copy of these settings, overridden by those in `text`.
     pub fn with(&self, text: &str) -> Result<Self, SettingsError> {
         let mut settings = self.clone();
         for (key, value) in syntax::items(text)? {
@@ -121,7 +135,7 @@ impl Settings {
             let spelt = spelt.ok_or_else(|| unknown_key(&key))?;
             if !OWN_KEYS.contains(&key.as_str()) {
                 settings.pytorch.retain(|(other, _)| *other != key);
-                // PyTorch checks the other sizes against this one as it meets them.
+                // It goes first, as PyTorch checks the other sizes against it while parsing.
                 let at = if key == "large_segment_size_mb" { 0 } else { settings.pytorch.len() };
                 settings.pytorch.insert(at, (key, spelt));
             }
@@ -143,7 +157,8 @@ impl Settings {
         settings.with(text)
     }
 
-    /// Applies one item, and returns its value as PyTorch spells it. `None` for an unknown key.
+    /// Applies one item, and returns its value as PyTorch spells it, or `None` for an unknown key.
+    /// An error says what kind of value was expected.
     fn set(&mut self, key: &str, value: &str) -> Result<Option<String>, String> {
         let policy = &mut self.policy;
         match key {
@@ -195,6 +210,7 @@ impl Settings {
         Ok(Some(value.split_whitespace().collect()))
     }
 
+    /// Derives the settings that depend on others, and checks the sizes against the large segment.
     fn reconcile(&mut self) -> Result<(), SettingsError> {
         self.policy.reject_above = self.policy.reject_above.and(Some(self.memory_fraction));
         if !self.pytorch.iter().any(|(key, _)| key == "max_non_split_rounding_mb") {
@@ -215,14 +231,15 @@ impl Settings {
         Ok(())
     }
 
-    /// The part that PyTorch may see.
+    /// The settings that PyTorch may see, as `key:value` text.
     pub fn for_pytorch(&self) -> String {
         let items: Vec<_> =
             self.pytorch.iter().map(|(key, value)| format!("{key}:{value}")).collect();
         items.join(",")
     }
 
-    /// The other part. With [`Self::for_pytorch`] on top, it gives these settings again.
+    /// The settings that only vramscope knows, as text for child processes. With
+    /// [`Self::for_pytorch`] on top, it gives these settings again.
     pub fn for_children(&self) -> String {
         let driver = format!("{:?}", self.driver).to_lowercase();
         let folder = quote(&self.report_dir.to_string_lossy());
@@ -248,6 +265,8 @@ impl Settings {
     }
 }
 
+/// The error for an unknown key. It suggests the nearest key by Levenshtein distance, if one is
+/// close.
 fn unknown_key(key: &str) -> SettingsError {
     let known: BTreeSet<&str> = KEYS.iter().flat_map(|keys| keys.iter().copied()).collect();
     let distances = known.iter().map(|other| (strsim::levenshtein(key, other), other));

@@ -1,12 +1,15 @@
-//! Interner the folder that the processes of one job write their reports to.
+//! Naming the folder that the processes of one job write their reports to.
 
 use std::time::SystemTime;
 
+/// The environment variable through which a process passes the run's name to its children.
 pub const RUN: &str = "VRAMSCOPE_RUN";
+/// The format of the time in a generated name.
 const STARTED: &str = "%Y%m%d-%H%M%S";
 
-/// The name of this job's folder of reports: the parent's, one that ranks with different parents
-/// all arrive at, or a new one.
+/// The name of this job's folder of reports. It is the parent's, or else one that every rank
+/// derives from Slurm or the rendezvous address, or else is generated from the time and the process
+/// id.
 pub fn run_name() -> String {
     let inherited =
         std::env::var(RUN).ok().filter(|name| !name.is_empty() && !name.contains(['/', '.']));
@@ -26,18 +29,21 @@ fn number(name: &str) -> Option<u64> {
     std::env::var(name).ok()?.parse().ok()
 }
 
+/// Whether `name` has the form that [`run_name`] generates from the time and the process id.
 fn is_made_up(name: &str) -> bool {
     name.rsplit_once('-').is_some_and(|(started, pid)| {
         jiff::civil::DateTime::strptime(STARTED, started).is_ok() && pid.parse::<u32>().is_ok()
     })
 }
 
+/// A name from the Slurm job and step, if the step has several tasks.
 fn slurm_step() -> Option<String> {
     number("SLURM_STEP_NUM_TASKS").filter(|&tasks| tasks > 1)?;
     Some(format!("slurm-{}-{}", number("SLURM_JOB_ID")?, number("SLURM_STEP_ID")?))
 }
 
-/// A name of the form `KEY@START`, which `report::write` turns into a folder.
+/// A name from `MASTER_ADDR` and `MASTER_PORT`, if the job has several ranks. It has the form
+/// `KEY@START`, which `report::write` turns into a folder.
 fn rendezvous() -> Option<String> {
     number("WORLD_SIZE").filter(|&ranks| ranks > 1)?;
     let address = std::env::var("MASTER_ADDR").ok()?;

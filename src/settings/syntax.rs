@@ -9,6 +9,7 @@ use super::SettingsError;
 const QUOTES: [(char, char); 4] =
     [('"', '"'), ('\'', '\''), ('\u{201c}', '\u{201d}'), ('\u{2018}', '\u{2019}')];
 
+/// Trims white space, and the byte order marks and zero-width spaces that pasted text can have.
 fn trim(text: &str) -> &str {
     text.trim_matches(|c: char| c.is_whitespace() || matches!(c, '\u{feff}' | '\u{200b}'))
 }
@@ -43,11 +44,12 @@ fn word<'a>(text: &'a str, ends: &[char]) -> Result<(String, &'a str), SettingsE
     Ok((trim(&text[..end]).into(), &text[end..]))
 }
 
-/// The keys, in lower case, with their values.
+/// Splits `text` into its keys, in lower case, and their values.
 pub(super) fn items(text: &str) -> Result<Vec<(String, String)>, SettingsError> {
     items_within(text, 2)
 }
 
+/// As [`items`], looking inside at most `quote_levels` nested quotes around whole items.
 fn items_within(mut text: &str, quote_levels: u32) -> Result<Vec<(String, String)>, SettingsError> {
     const SEPARATORS: [char; 2] = [',', '\n'];
     let mut items = Vec::new();
@@ -78,10 +80,10 @@ fn items_within(mut text: &str, quote_levels: u32) -> Result<Vec<(String, String
     Ok(items)
 }
 
-/// `value` as it must be written to be read back unchanged.
+/// Quotes `value` if that is needed for it to be read back unchanged.
 pub fn quote(value: &str) -> String {
-    let is_plain = |c: char| c.is_ascii_alphanumeric() || "/._-+".contains(c);
-    if !value.is_empty() && value.chars().all(is_plain) {
+    let is_bare = |c: char| c.is_ascii_alphanumeric() || "/._-+".contains(c);
+    if !value.is_empty() && value.chars().all(is_bare) {
         value.into()
     } else {
         format!("'{}'", value.replace('\'', "''"))

@@ -1,8 +1,9 @@
-//! Reading one value. Each function's error says what was expected.
+//! Parsing the value of one setting. Each function's error says what was expected.
 
 use crate::pool::ROUNDING_INTERVALS;
 use crate::units::MIB;
 
+/// Parses `True` or `False`, in any letter case.
 pub(super) fn flag(value: &str) -> Result<bool, String> {
     match value.to_lowercase().as_str() {
         "true" => Ok(true),
@@ -11,15 +12,18 @@ pub(super) fn flag(value: &str) -> Result<bool, String> {
     }
 }
 
+/// Parses a flag, and spells it as PyTorch demands: `True` or `False`.
 pub(super) fn pytorch_flag(value: &str) -> Result<String, String> {
     Ok(if flag(value)? { "True" } else { "False" }.into())
 }
 
+/// Parses an integer that is not negative.
 pub(super) fn whole(value: &str) -> Result<u64, String> {
     value.parse().map_err(|_| "a whole number".into())
 }
 
-/// A number of MiB, in bytes. Like PyTorch, this takes any larger number for "no limit".
+/// Parses a number of MiB, and returns bytes. As in PyTorch, a number whose bytes would overflow is
+/// clamped, and so means "no limit".
 pub(super) fn mebibytes(value: &str, at_least: u64) -> Result<u64, String> {
     let number = whole(value).ok().filter(|&number| number >= at_least);
     let least = if at_least > 0 { format!(", at least {at_least},") } else { String::new() };
@@ -27,6 +31,7 @@ pub(super) fn mebibytes(value: &str, at_least: u64) -> Result<u64, String> {
     Ok(number.min(u64::MAX / MIB) * MIB)
 }
 
+/// Parses a number between 0 and 1. `ends_allowed` admits 0 and 1 themselves.
 pub(super) fn fraction(value: &str, ends_allowed: bool) -> Result<f64, String> {
     let in_range = |number: &f64| {
         (0.0..=1.0).contains(number) && (ends_allowed || (*number != 0.0 && *number != 1.0))
@@ -39,7 +44,8 @@ pub(super) fn fraction(value: &str, ends_allowed: bool) -> Result<f64, String> {
     value.parse().ok().filter(in_range).ok_or_else(|| expected.into())
 }
 
-/// `4`, or by size in MiB `[256:1,512:2,>:4]`. The first entry also covers all smaller sizes.
+/// Parses `roundup_power2_divisions`: one count such as `4`, or counts by size in MiB such as
+/// `[256:1,512:2,>:4]`. The first entry also covers all smaller sizes.
 pub(super) fn divisions(value: &str) -> Result<[u64; ROUNDING_INTERVALS], String> {
     let expected = || "a power of two, or a list such as [256:1,512:2,>:4]".to_string();
     let power = |text: &str| {

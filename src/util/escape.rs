@@ -1,4 +1,5 @@
-//! Characters that text from a job must not send to a terminal or a browser.
+//! Finding and escaping the characters that text from a job must not send to a terminal or a
+//! browser.
 
 /// Whether `letter` is a control character, or would hide itself or reorder the text around it.
 pub fn is_hidden(letter: char) -> bool {

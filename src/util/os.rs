@@ -7,6 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::thread::JoinHandle;
 
+/// The name of this machine, or an empty string if the system gives none.
 pub fn host_name() -> String {
     let mut name = [0u8; 256];
     // SAFETY: the length leaves the buffer's last byte zero.
@@ -14,13 +15,14 @@ pub fn host_name() -> String {
     CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned()
 }
 
+/// Whether `path` exists and this user may write to it, according to `access(2)`.
 pub fn is_writable(path: &Path) -> bool {
     let Ok(path) = CString::new(path.as_os_str().as_bytes()) else { return false };
-    // SAFETY: it is a C string.
+    // SAFETY: `path` is a C string that outlives the call.
     unsafe { libc::access(path.as_ptr(), libc::W_OK) == 0 }
 }
 
-/// Starts a thread that takes no signals, so that they reach the job's threads as before.
+/// Starts a thread with every signal blocked, so that signals still go to the job's own threads.
 pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
     without_signals(|| std::thread::Builder::new().name(name.into()).spawn(work))
 }

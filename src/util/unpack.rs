@@ -1,4 +1,4 @@
-//! A file's bytes, unpacked if they are compressed.
+//! Reading files that may be compressed with gzip or xz. The first bytes decide, not the name.
 
 use flate2::bufread::MultiGzDecoder;
 use lzma_rust2::XzReader;
@@ -7,13 +7,13 @@ use std::path::Path;
 
 const GZIP: &[u8] = b"\x1f\x8b";
 const XZ: &[u8] = b"\xfd7zXZ\0";
-/// Four times what `xz -9` needs.
+/// The most memory that the xz decoder may use: four times what `xz -9` needs.
 const XZ_MEMORY_KIB: u32 = 256 << 10;
-/// Enough to tell every format.
+/// How many bytes [`peek`] returns, which is enough to recognise every format.
 const PEEK: u64 = 16;
 const BYTES_BETWEEN_REPORTS: u64 = 1 << 20;
 
-/// The bytes of a plain file, or of one compressed with gzip or xz.
+/// A reader of `source` that decompresses it if it is gzip or xz, and otherwise passes it through.
 pub fn unpacked<'a>(source: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
     let (start, source) = peek(source)?;
     let source = BufReader::new(source);
@@ -32,7 +32,7 @@ pub fn unpacked_extension(path: &Path) -> Option<&str> {
     Some(name.trim_end_matches(".gz").trim_end_matches(".xz").rsplit_once('.')?.1)
 }
 
-/// Puts a decompressor's errors in words.
+/// A decompressor with the name of its format, which it uses to reword errors for the user.
 struct Unpacking<R>(&'static str, R);
 
 impl<R: Read> Read for Unpacking<R> {
@@ -43,20 +43,21 @@ impl<R: Read> Read for Unpacking<R> {
     }
 }
 
-/// The next `limit` bytes, or all that are left.
+/// Reads the next `limit` bytes, or all that are left if they are fewer.
 pub fn read_up_to(source: impl Read, limit: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     source.take(limit).read_to_end(&mut bytes)?;
     Ok(bytes)
 }
 
-/// The first bytes, and all of them again.
+/// Returns the first bytes of `source`, and a reader of the whole that starts with them again.
 pub fn peek(mut source: impl Read) -> io::Result<(Vec<u8>, impl Read)> {
     let start = read_up_to(&mut source, PEEK)?;
     Ok((start.clone(), Cursor::new(start).chain(source)))
 }
 
-/// Shows `watcher` how many bytes have been read, after each read. It may stop the reading.
+/// A reader that calls `watcher` after each read with the total bytes so far. An error from
+/// `watcher` fails that read.
 pub struct CountingReader<R, F> {
     source: R,
     watcher: F,
@@ -64,6 +65,7 @@ pub struct CountingReader<R, F> {
 }
 
 impl<R, F: FnMut(u64) -> io::Result<()>> CountingReader<R, F> {
+    /// Wraps `source`, counting from zero.
     pub fn new(source: R, watcher: F) -> Self {
         Self { source, watcher, done: 0 }
     }
@@ -77,13 +79,14 @@ impl<R: Read, F: FnMut(u64) -> io::Result<()>> Read for CountingReader<R, F> {
     }
 }
 
-/// Opens a file. `progress` hears now and then how many of its bytes are read, and of how many.
+/// Opens a file. About once a MiB, and at the end, `progress` gets the bytes read and the file's
+/// size.
 pub fn open(path: &Path, progress: &mut dyn FnMut(u64, u64)) -> io::Result<impl Read> {
-    let (file, mut told) = (std::fs::File::open(path)?, 0);
+    let (file, mut reported) = (std::fs::File::open(path)?, 0);
     let total = file.metadata()?.len();
     Ok(CountingReader::new(file, move |done| {
-        if done >= told + BYTES_BETWEEN_REPORTS || (done == total && told != total) {
-            told = done;
+        if done >= reported + BYTES_BETWEEN_REPORTS || (done == total && reported != total) {
+            reported = done;
             progress(done, total.max(done));
         }
         Ok(())

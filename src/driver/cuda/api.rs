@@ -1,4 +1,4 @@
-//! The driver's functions, loaded at run time.
+//! The CUDA driver's functions, loaded from `libcuda.so.1` at run time.
 //!
 //! cudarc supplies only the types. Its loader prefers `libcuda.so`, which can be the toolkit's
 //! stub. Its wrappers panic on a missing symbol, and return a Rust enum, for which a status code
@@ -20,16 +20,24 @@ use std::sync::OnceLock;
 pub struct IpcHandle(pub [u8; 64]);
 
 const SUCCESS: u32 = CUresult::CUDA_SUCCESS as u32;
+/// CUDA's status code for an allocation that does not fit.
 pub const OUT_OF_MEMORY: u32 = CUresult::CUDA_ERROR_OUT_OF_MEMORY as u32;
+/// The status code for a bad handle, which includes a stream of another context than the event's.
 pub const INVALID_HANDLE: u32 = CUresult::CUDA_ERROR_INVALID_HANDLE as u32;
+/// The status code for an operation that the device or the platform lacks.
 pub const NOT_SUPPORTED: u32 = CUresult::CUDA_ERROR_NOT_SUPPORTED as u32;
+/// The status code with which a query says that an event has not completed.
 pub const NOT_READY: u32 = CUresult::CUDA_ERROR_NOT_READY as u32;
+/// The capture mode in which a graph capture forbids none of the thread's calls.
 pub const RELAXED: c_uint = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as c_uint;
+/// The flag for an event that records no time, which makes it cheaper.
 pub const NO_TIMING: c_uint = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as c_uint;
 
+/// Declares `Api` and its loader from a list of functions and their argument types.
 macro_rules! api {
     ($($name:ident($($argument:ty),*);)*) => {
-        /// A function that the installed driver lacks is `None`, and fails only when it is called.
+        /// The table of the driver's functions. One that the installed driver lacks is `None`, and
+        /// fails only when it is called.
         #[allow(non_snake_case)]
         pub struct Api {
             $(pub $name: Option<unsafe extern "C" fn($($argument),*) -> u32>,)*
@@ -105,13 +113,15 @@ macro_rules! call {
 pub(super) use call;
 
 impl Api {
+    /// The process's table, loaded at the first call. A failure to load is final.
     pub fn get() -> Result<&'static Self, DriverError> {
         static API: OnceLock<Option<Api>> = OnceLock::new();
         let why = "the CUDA driver (libcuda.so.1) cannot be loaded";
         API.get_or_init(Self::load).as_ref().ok_or_else(|| DriverError::Unavailable(why.into()))
     }
 
-    /// `code` is `None` if the driver lacks the function.
+    /// Turns the status `code` of the function `call` into a `Result`. `code` is `None` if the
+    /// driver lacks the function.
     pub fn check(&self, call: &'static str, code: Option<u32>) -> Result<(), DriverError> {
         Err(match code {
             Some(SUCCESS) => return Ok(()),

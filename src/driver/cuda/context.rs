@@ -1,4 +1,4 @@
-//! Which context a call runs in.
+//! Choosing the CUDA context in which a call runs.
 //!
 //! Memory always belongs to a device's primary context. A thread may have no context, another
 //! device's, or a *guest*: a second context on the same device, such as a green context or
@@ -58,7 +58,8 @@ pub(super) fn guest(device: u32) -> Result<Option<CUcontext>, DriverError> {
     Ok((its_device == primary.device).then_some(context))
 }
 
-/// Whatever waits for the primary context leaves a guest's work running, so this comes first.
+/// Waits for all work in the calling thread's guest context, if it has one on `device`. A call that
+/// waits for the primary context leaves a guest's work running, so this must come first.
 pub(super) fn wait_for_guest(device: u32) -> Result<(), DriverError> {
     guest(device)?.map_or(Ok(()), |guest| within(guest, |api| call!(api.cuCtxSynchronize())))
 }
@@ -73,8 +74,8 @@ fn current(api: &Api) -> Result<CUcontext, DriverError> {
 /// Relaxed capture mode keeps a capture elsewhere in the process from forbidding the call; the pool
 /// makes no call that would disturb a capture on its own device.
 ///
-/// A failure to undo must not hide the result of `work`, or the pool would lose track of a segment.
-/// It gets a second try that does no harm if the first took effect after all.
+/// A failure to restore the mode or the context must not hide the result of `work`, or the pool
+/// would lose track of a segment. Each gets a second try, which is harmless if the first worked.
 pub(super) fn within<T>(
     context: CUcontext,
     work: impl FnOnce(&Api) -> Result<T, DriverError>,

@@ -27,7 +27,8 @@ pub fn describe(device: u32) -> Result<(String, u64), DriverError> {
     Ok((name.to_string_lossy().into_owned(), bytes as u64))
 }
 
-/// Whether the process has a context on the device. If the driver does not say, it has.
+/// Whether the device's primary context is active in this process. It is `true` if the driver
+/// cannot say.
 pub fn is_in_use(device: u32) -> bool {
     let (Ok(api), Ok(handle), mut active) = (Api::get(), handle_of(device), 1) else { return true };
     call!(api.cuDevicePrimaryCtxGetState(handle, &mut 0, &mut active)).is_err() || active != 0

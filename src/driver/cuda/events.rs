@@ -1,7 +1,7 @@
-//! Events, and what a stream's handle means.
+//! Recording CUDA events, in whichever context a stream's handle refers to.
 //!
 //! An event can be recorded only on a stream of its own context. Those of primary contexts are kept
-//! for reuse. One for a guest context is made for the occasion, since the guest may not last.
+//! for reuse. One for a guest context is made for a single use, since the guest may not last.
 
 use super::CudaDriver;
 use super::api::{Api, INVALID_HANDLE, NO_TIMING, call};
@@ -14,12 +14,13 @@ use std::ptr::null_mut;
 const LAST_DEFAULT_STREAM: u64 = PER_THREAD_STREAM;
 
 impl Event {
+    /// The CUDA events behind this one: the primary context's and the guest's, where they exist.
     pub(super) fn handles(&self) -> impl Iterator<Item = CUevent> {
         [self.handle, self.in_guest].into_iter().filter(|&at| at != 0).map(|at| at as CUevent)
     }
 }
 
-/// Creates the event if `event` is 0.
+/// Records `event` on `stream`, first creating it if it is 0.
 fn record(api: &Api, event: &mut u64, stream: CUstream) -> Result<(), DriverError> {
     if *event == 0 {
         let mut created = null_mut();
@@ -30,6 +31,7 @@ fn record(api: &Api, event: &mut u64, stream: CUstream) -> Result<(), DriverErro
 }
 
 impl CudaDriver {
+    /// Marks the end of the work now queued on `stream`, with a spare event if there is one.
     pub(super) fn record_event(&mut self, stream: Stream) -> Result<Event, DriverError> {
         let device = stream.device;
         let handle = self.spare_events.entry(device).or_default().pop().unwrap_or(0);
@@ -43,9 +45,11 @@ impl CudaDriver {
         }
     }
 
+    /// Records `event` in the primary context, and in the guest that `stream` belongs to or may
+    /// mean.
     fn mark(&mut self, event: &mut Event, stream: Stream) -> Result<(), DriverError> {
-        // The thread that used its own stream need not be this one. The legacy stream comes after
-        // that of every thread.
+        // A per-thread stream may be another thread's, which this one cannot name. The legacy
+        // default stream stands in, since it is ordered after the stream of every thread.
         let handle = if stream.handle == PER_THREAD_STREAM { 0 } else { stream.handle } as CUstream;
         let guest = match on_device(stream.device, |api| record(api, &mut event.handle, handle)) {
             Err(DriverError::Call { code: INVALID_HANDLE, .. })
@@ -60,12 +64,13 @@ impl CudaDriver {
         guest.map_or(Ok(()), |guest| within(guest, |api| record(api, &mut event.in_guest, handle)))
     }
 
+    /// Keeps the primary context's event for reuse, and destroys the guest's.
     pub(super) fn recycle_event(&mut self, Event { device, handle, in_guest }: Event) {
         if handle != 0 {
             self.spare_events.entry(device).or_default().push(handle);
         }
         if in_guest != 0 {
-            // If this fails, the event goes with its context.
+            // If this fails, the event is destroyed along with its context.
             let _ = on_device(device, |api| call!(api.cuEventDestroy_v2(in_guest as CUevent)));
         }
     }

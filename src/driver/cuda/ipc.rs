@@ -1,4 +1,4 @@
-//! Memory shared between processes.
+//! Sharing device memory between processes, through CUDA IPC handles or file descriptors.
 //!
 //! A handle is a version byte, a kind byte and a body. For a segment the three are PyTorch's, so
 //! the other process may use either allocator. For pages the kind is ours, and the body is 64-bit
@@ -18,27 +18,33 @@ const PYTORCH_PAGES: u8 = b'e';
 const PAGES: u8 = b'v';
 const LAZY_PEER_ACCESS: u32 = 1;
 
-/// A descriptor stays open as long as its page exists, since a reader may come at any time.
+/// The file descriptors of exported pages. Each stays open as long as its page exists, since
+/// another process may ask for it at any time.
 #[derive(Default)]
 pub(super) struct Exports {
-    /// Descriptor numbers are reused, so a serial number keeps the handles of two pages apart.
+    /// Each page's serial number and descriptor. Descriptor numbers are reused, so the serial
+    /// number keeps the handles of two pages apart.
     open: FxHashMap<PageHandle, (u64, OwnedFd)>,
     serial: u64,
 }
 
 impl Exports {
+    /// Closes the page's descriptor, if it was exported.
     pub fn forget(&mut self, page: PageHandle) {
         self.open.remove(&page);
     }
 }
 
 impl CudaDriver {
+    /// The handle of the segment at `address`, in PyTorch's format.
     pub(super) fn export_segment(&mut self, address: Address) -> Result<Vec<u8>, DriverError> {
         let mut handle = IpcHandle([0; 64]);
         on_device(self.device, |api| call!(api.cuIpcGetMemHandle(&mut handle, address)))?;
         Ok([&[VERSION, SEGMENT][..], &handle.0].concat())
     }
 
+    /// The handle of these pages, given with their sizes. A page gets its descriptor when it is
+    /// first exported.
     pub(super) fn export_descriptors(
         &mut self,
         pages: &[(PageHandle, u64)],
@@ -51,7 +57,7 @@ impl CudaDriver {
                     call!(api.cuMemExportToShareableHandle(&mut descriptor, page.0, DESCRIPTOR, 0))
                 })?;
                 self.exports.serial += 1;
-                // SAFETY: the driver has just opened it, and leaves closing it to us.
+                // SAFETY: the driver has just opened the descriptor, and leaves closing it to us.
                 let descriptor = unsafe { OwnedFd::from_raw_fd(descriptor) };
                 self.exports.open.insert(page, (self.exports.serial, descriptor));
             }
@@ -86,7 +92,7 @@ impl Import {
             [_, SEGMENT, body @ ..] => import.open_segment(body)?,
             [VERSION, PAGES, body @ ..] => {
                 if let Err(error) = import.open_pages(body) {
-                    // The first error is the one that explains.
+                    // A failure to clean up must not hide the error that caused it.
                     let _ = import.mapped.is_some().then(|| import.close());
                     return Err(error);
                 }
@@ -106,6 +112,8 @@ impl Import {
         })
     }
 
+    /// Takes each page's descriptor from the sender, and maps the pages side by side in a new
+    /// range.
     fn open_pages(&mut self, body: &[u8]) -> Result<(), DriverError> {
         let (words, []) = body.as_chunks() else { return Err(malformed()) };
         let words: Vec<_> = words.iter().copied().map(u64::from_le_bytes).collect();
@@ -134,11 +142,12 @@ impl Import {
         driver.grant(self.address, total)
     }
 
+    /// Where the memory starts in this process.
     pub fn address(&self) -> Address {
         self.address
     }
 
-    /// Lets `peer` use the memory, if it was opened for `device`.
+    /// Lets `peer` use imported pages, if they were opened for `device`. A segment needs no grant.
     pub fn add_peer(&mut self, device: u32, peer: u32) -> Result<(), DriverError> {
         let Some((size, _)) = self.mapped.filter(|_| device == self.driver.device) else {
             return Ok(());
@@ -147,11 +156,14 @@ impl Import {
         self.driver.grant(self.address, size)
     }
 
-    /// This waits for the device. Nobody else can give the memory back, so it tries twice.
+    /// Closes the memory, which waits for the device. Nobody else can give it back, so a failure
+    /// gets a second try.
     pub fn close(mut self) -> Result<(), DriverError> {
         self.close_the_rest().or_else(|_| self.close_the_rest())
     }
 
+    /// Undoes whatever is still open. After a failure, another call goes on from the step that
+    /// failed.
     fn close_the_rest(&mut self) -> Result<(), DriverError> {
         let (driver, address) = (&mut self.driver, self.address);
         let Some((reserved, mapped)) = &mut self.mapped else {
@@ -175,7 +187,7 @@ fn malformed() -> DriverError {
     DriverError::Unavailable("the CUDA IPC handle is damaged, or from a later release".into())
 }
 
-/// Makes `pidfd_open` or `pidfd_getfd`.
+/// Makes the system call `pidfd_open` or `pidfd_getfd`, and returns the new descriptor.
 fn descriptor_from(call: libc::c_long, first: u64, second: u64) -> Result<OwnedFd, DriverError> {
     // SAFETY: both calls take only numbers, and return a new descriptor that nobody else owns.
     match unsafe { libc::syscall(call, first, second, 0u64) } {

@@ -28,12 +28,14 @@ pub struct CudaDriver {
     paging: Option<pages::Features>,
     /// The other devices that may use mapped memory.
     peers: Vec<u32>,
-    /// For each mapping, how many may use it, counting this device and then `peers`.
+    /// For each mapping, how many devices have access to it, counting this device and then `peers`
+    /// in order.
     granted: BTreeMap<Address, usize>,
     exports: ipc::Exports,
 }
 
 impl CudaDriver {
+    /// A driver for the device with this index. It makes no CUDA call, so the index is not checked.
     pub fn new(device: u32) -> Self {
         let (spare_events, paging, peers, granted, exports) = Default::default();
         Self { device, spare_events, paging, peers, granted, exports }

@@ -1,4 +1,4 @@
-//! CUDA's virtual memory.
+//! [`Pager`] for CUDA, on the driver's virtual memory management calls (`cuMemCreate`, `cuMemMap`).
 
 use super::CudaDriver;
 use super::api::{NOT_SUPPORTED, call};
@@ -10,6 +10,7 @@ use cudarc::driver::sys::{
     CUmemAllocationType, CUmemLocation, CUmemLocationType,
 };
 
+/// The type of handle by which pages are shared: a POSIX file descriptor.
 pub(super) const DESCRIPTOR: CUmemAllocationHandleType =
     CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
@@ -37,6 +38,8 @@ fn properties(device: u32, features: Features) -> CUmemAllocationProp {
 }
 
 impl CudaDriver {
+    /// Asks which features the device's pages can have. It fails with [`DriverError::Unavailable`]
+    /// if the device has no virtual memory, or cannot make pages of 2 MiB.
     pub(super) fn paging_features(&mut self) -> Result<Features, DriverError> {
         let (device, handle, mut grain) = (self.device, primary(self.device)?.device, 0);
         let lacks = |what| Err(DriverError::Unavailable(format!("cuda:{device} has no {what}")));
@@ -97,8 +100,8 @@ impl Pager for CudaDriver {
         Ok(())
     }
 
-    /// CUDA does not promise that running work survives having its access set again, so devices
-    /// that have it are left out.
+    /// Grants access only to the devices that lack it somewhere in the range, because CUDA does not
+    /// promise that running work survives having its access set again.
     fn grant(&mut self, address: Address, size: u64) -> Result<(), DriverError> {
         let (flags, range) =
             (CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE, address..address + size);

@@ -5,15 +5,18 @@ mod pages;
 use super::{Address, Card, Driver, DriverError, Event, Pager, Stream};
 use rustc_hash::FxHashMap;
 
+/// A driver whose segments are anonymous `mmap` regions, up to a fixed capacity.
 pub struct HostDriver {
     capacity: u64,
-    /// The sum of `mappings`, and of the driver's pages.
+    /// The bytes of all its segments and pages.
     used: u64,
+    /// The size of each segment, by address.
     mappings: FxHashMap<Address, u64>,
 }
 
 impl HostDriver {
-    /// Without a capacity, the machine's physical memory is the limit.
+    /// A driver with `capacity` bytes to give. With `None`, the machine's physical memory is the
+    /// limit.
     pub fn new(capacity: Option<u64>) -> Self {
         pages::prepare_for_forks();
         Self {

@@ -1,4 +1,5 @@
-//! Pages of host memory: parts of one file in memory, which can be mapped any number of times.
+//! Pages of host memory: parts of one in-memory file (a memfd), each of which can be mapped any
+//! number of times.
 //!
 //! Such mappings are shared, so a forked child would write into its parent's tensors. It gets a
 //! copy of the file instead, made while the fork waits.
@@ -12,18 +13,21 @@ use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
+/// The file that holds every page, with a record of where each is mapped.
 struct Store {
     file: File,
+    /// The file's length. It only grows: a destroyed page leaves a hole, and its offset is not
+    /// reused.
     length: u64,
-    /// Sizes by offset, which is also a page's handle.
+    /// The size of each page by its offset in the file, which is also its handle.
     pages: BTreeMap<u64, u64>,
-    /// Sizes by address.
+    /// The size of each reserved range, by address.
     ranges: BTreeMap<Address, u64>,
-    /// Offsets by address.
+    /// The offset of the page that is mapped at each address.
     mappings: BTreeMap<Address, u64>,
 }
 
-/// For the whole process, since forks are.
+/// One store serves every host driver, because a fork has to copy the pages of the whole process.
 static STORE: Mutex<Option<Store>> = Mutex::new(None);
 
 fn store() -> MutexGuard<'static, Option<Store>> {
@@ -48,6 +52,7 @@ fn memory_file() -> io::Result<File> {
     }
 }
 
+/// Creates the store, unless it exists.
 pub(super) fn open() -> Result<(), DriverError> {
     let mut store = store();
     if store.is_none() {
@@ -61,7 +66,8 @@ pub(super) fn open() -> Result<(), DriverError> {
 }
 
 impl Store {
-    /// Puts the page at `offset` at `address`, or with no offset, nothing.
+    /// Maps the page at `offset` at `address`. With `None`, it makes the addresses inaccessible and
+    /// keeps them reserved.
     fn place(&self, address: Address, size: u64, offset: Option<u64>) -> io::Result<()> {
         let range = self.ranges.range(..=address).next_back();
         if range.is_none_or(|(start, length)| address + size > start + length) {
@@ -81,6 +87,7 @@ impl Store {
         .map(drop)
     }
 
+    /// A new file with the contents of every page, at the same offsets.
     fn copy(&self) -> io::Result<File> {
         let (mut from, mut to) = (&self.file, memory_file()?);
         to.set_len(self.length)?;
@@ -92,6 +99,7 @@ impl Store {
         Ok(to)
     }
 
+    /// Switches to `file`, and maps every mapping again from it.
     fn move_to(&mut self, file: File) -> io::Result<()> {
         self.file = file;
         let mut mappings = self.mappings.iter();
@@ -99,6 +107,7 @@ impl Store {
     }
 }
 
+/// The `mmap` flags for addresses with no memory behind them.
 const UNBACKED: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
 
 fn checked(address: *mut libc::c_void) -> io::Result<Address> {
@@ -147,7 +156,7 @@ impl Pager for HostDriver {
         with_store(|store| {
             let &size = store.pages.get(&offset).ok_or(io::ErrorKind::InvalidInput)?;
             let mode = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
-            // SAFETY: it takes no pointers.
+            // SAFETY: fallocate takes no pointers.
             if unsafe { libc::fallocate(store.file.as_raw_fd(), mode, offset as i64, size as i64) }
                 != 0
             {
@@ -186,13 +195,15 @@ impl Pager for HostDriver {
     }
 }
 
+/// What is held across a fork: the store's lock, and the child's copy of the file if there is one.
 type Fork = (MutexGuard<'static, Option<Store>>, Option<io::Result<File>>);
 
 thread_local! {
     static FORK: Cell<Option<Fork>> = const { Cell::new(None) };
 }
 
-/// Handlers that are registered later run earlier, so a caller's locks are taken before the store's.
+/// Registers, once, the fork handlers that give a child its own pages. Handlers that are registered
+/// later run earlier before a fork, so a caller's locks are taken before the store's.
 pub(super) fn prepare_for_forks() {
     extern "C" fn before() {
         let store = store();
@@ -212,7 +223,7 @@ pub(super) fn prepare_for_forks() {
         }
     }
     static ONCE: Once = Once::new();
-    // SAFETY: the handlers are plain functions that last as long as the process.
+    // SAFETY: the handlers are ordinary functions that last as long as the process.
     ONCE.call_once(|| unsafe {
         _ = libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child))
     });

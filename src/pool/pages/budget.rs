@@ -1,26 +1,34 @@
-//! How large the heap may grow before it makes do with windows.
+//! The budget: how large the heap may grow before it uses windows instead.
+//!
+//! It is the high-water mark of the active bytes plus some slack, which rises if pages keep being
+//! moved into new windows.
 
-/// The heap grows freely up to its busiest moment, and one part in this many more.
+/// The heap grows freely up to its peak of active bytes, and one part in this many more.
 const SLACK: u64 = 64;
 /// Each time that every page has been moved this often, the heap gets another such part.
 const MOVES_PER_RAISE: u64 = 8;
-/// One move is forgiven for this many allocations, so that rare moves never add up.
+/// The count of moves drops by one for this many allocations, as in a leaky bucket, so that rare
+/// moves never add up.
 const ALLOCATIONS_PER_MOVE: u64 = 16;
 
+/// The figures from which the heap's allowed size is worked out.
 #[derive(Default)]
 pub(super) struct Budget {
     /// The bytes of live and pending blocks, and the most that they have been.
     pub active: u64,
     pub peak: u64,
-    /// How large the heap could be, when the card was last asked.
+    /// How large the card and the limit let the heap be, less headroom, when the card was last
+    /// asked. It is `None` before that, and after an attempt to release pages.
     pub room: Option<u64>,
     /// Moves since the latest raise, and how many allocations there had been at the latest move.
     moves: u64,
     allocations: u64,
+    /// How many extra parts of slack the moves have earned.
     raises: u64,
 }
 
 impl Budget {
+    /// Adds `change` to the active bytes, and updates their peak.
     #[inline]
     pub fn count_active(&mut self, change: i64) {
         self.active = self.active.wrapping_add_signed(change);

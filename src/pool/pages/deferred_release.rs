@@ -1,27 +1,32 @@
-//! What the pool no longer counts and the driver still has. Taking a thing off the books first and
-//! giving it back afterwards means that a failing call leaves the pool whole.
+//! Deferred release: the queue of what the pool no longer counts and the driver still has.
+//!
+//! The pool updates its accounting first and calls the driver afterwards, so a failing call leaves
+//! the pool consistent, and is tried again later.
 
 use crate::driver::{Address, DriverError, PageHandle};
 use crate::pool::Pool;
 use std::collections::VecDeque;
 
-/// No work uses any of these.
+/// Something to give back to the driver. No work uses it any more.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Resource {
+    /// Adjacent mappings to remove, by their start and their total size.
     Mappings(Address, u64),
+    /// A range of addresses to unreserve, by its start and its size.
     Range(Address, u64),
     Page(PageHandle),
 }
 
-/// In the order in which it must go.
+/// The queue, in the order of release: a mapping comes before its page and its range.
 pub(super) type DeferredRelease = VecDeque<Resource>;
 
 impl Pool {
-    /// Must succeed before anything is mapped into a hole.
+    /// Gives back all that is queued, and stops at the first failure. It must succeed before
+    /// anything is mapped into a hole, where old mappings may remain.
     pub(super) fn release_deferred(&mut self) -> Result<(), DriverError> {
-        while let Some(&piece) = self.heap.deferred_release.front() {
+        while let Some(&resource) = self.heap.deferred_release.front() {
             let pager = self.driver.pager()?;
-            match piece {
+            match resource {
                 Resource::Mappings(address, size) => pager.unmap(address, size)?,
                 Resource::Page(page) => pager.destroy(page)?,
                 Resource::Range(address, size) => {
@@ -34,7 +39,8 @@ impl Pool {
         Ok(())
     }
 
-    /// Maps `pages` from `address` on, for use. After a failure none stays mapped.
+    /// Maps `pages` side by side from `address` on, and grants access to them. After a failure,
+    /// whatever was mapped is queued for release.
     pub(super) fn map_all(
         &mut self,
         address: Address,

@@ -13,6 +13,7 @@ impl Heap {
         first.map_or(bytes.start, |(&home, _)| home)..bytes.end
     }
 
+    /// Whether any page that `bytes` touch has been exported to another process.
     #[inline]
     pub(super) fn is_exported(&self, bytes: Range<Address>) -> bool {
         !self.exported.is_empty() && self.exported.range(self.homes_of(bytes)).next().is_some()
@@ -20,6 +21,7 @@ impl Heap {
 }
 
 impl Pool {
+    /// Exports the pages behind a block of the heap or of a window, and marks them as exported.
     pub(in crate::pool) fn share_pages(&mut self, id: BlockId) -> Result<Shared, DriverError> {
         let heap = &mut self.heap;
         let parts = heap.windows.backing_of(id).unwrap_or(std::slice::from_ref(&id));
@@ -35,7 +37,7 @@ impl Pool {
         Ok(Shared { handle, offset })
     }
 
-    /// Lets `peer` use this device's pages, present and future. Segments need no such leave.
+    /// Lets `peer` use this device's pages, present and future. Segments need no such grant.
     pub fn add_peer(&mut self, peer: u32) -> Result<(), DriverError> {
         let pager = match self.driver.pager() {
             Err(DriverError::Unavailable(_)) => return Ok(()),

@@ -11,22 +11,27 @@ use crate::pool::block::State;
 use crate::pool::{BinKey, Pool};
 use rustc_hash::FxHashSet;
 
+/// The streams that fences cover, the fence under way, and how far fences have passed.
 #[derive(Default)]
 pub(super) struct Fences {
-    /// Besides the default stream, which also comes after the own stream of every thread.
+    /// The streams to cover besides the default stream. That one is always covered, and is ordered
+    /// after every thread's per-thread stream.
     streams: Vec<u64>,
-    /// What is left of the fence under way, and the time up to which it vouches.
+    /// The events of the fence under way that have not been seen complete.
     events: Vec<Event>,
+    /// The value that `settled` takes when they have all completed.
     vouches_for: u64,
     /// Bytes freed before this time on the pool's clock are unused.
     settled: u64,
 }
 
 impl Fences {
+    /// The time on the pool's clock before which all freed bytes are known to be unused.
     pub fn settled(&self) -> u64 {
         self.settled
     }
 
+    /// Whether the work on bytes that were freed at `time` is known to be over.
     #[inline]
     pub fn has_passed(&self, time: u64) -> bool {
         time < self.settled
@@ -34,8 +39,9 @@ impl Fences {
 }
 
 impl Pool {
-    /// Fences must cover a stream before it gets any memory. One that is being captured runs
-    /// nothing, and may be destroyed while its graph lives on.
+    /// Makes fences cover the key's stream, which must happen before it gets any memory. A stream
+    /// that is being captured is left out: it runs nothing, and may be destroyed while its graph
+    /// lives on.
     pub(in crate::pool) fn follow_stream(&mut self, key: BinKey) -> Result<(), DriverError> {
         let (streams, handle) = (&mut self.heap.fences.streams, key.stream);
         if matches!(handle, 0 | PER_THREAD_STREAM) || streams.contains(&handle) {
@@ -59,6 +65,7 @@ impl Pool {
         }
     }
 
+    /// Returns whether no event of the fence is left to complete, and if so advances `settled`.
     fn poll_fence(&mut self) -> bool {
         let fences = &mut self.heap.fences;
         while let Some(event) = fences.events.pop() {
@@ -77,6 +84,7 @@ impl Pool {
         true
     }
 
+    /// Records an event on every stream. It stops and returns `false` if one is being captured.
     fn set_fence(&mut self) -> Result<bool, DriverError> {
         let fences = &mut self.heap.fences;
         for &handle in [&0].into_iter().chain(&fences.streams) {
@@ -92,6 +100,7 @@ impl Pool {
         Ok(true)
     }
 
+    /// Drops the fence under way without advancing `settled`.
     fn abandon_fence(&mut self) {
         let fences = &mut self.heap.fences;
         fences.vouches_for = fences.settled;

@@ -8,16 +8,20 @@ use crate::pool::block::{Block, State};
 use crate::pool::{Action, Pool};
 use crate::units::MIB;
 
-/// A page costs driver calls, and a partly used one wastes memory. So pages grow with the heap.
+/// A page is one part in this many of the heap, within the limits below. Each page costs driver
+/// calls, and a partly used one wastes memory, so pages grow with the heap.
 const PAGES_PER_HEAP: u64 = 192;
+/// The page size of a small heap, unless the card is small too.
 const USUAL_PAGE: u64 = 6 * MIB;
+/// The most bytes that a page can have.
 pub const LARGEST_PAGE: u64 = 24 * MIB;
-/// On a small card the waste matters more, and there are few pages to make.
+/// A page is at most one part in this many of the card, rounded up to the grain. On a small card
+/// the waste matters more, and there are few pages to make.
 const PAGES_PER_CARD: u64 = 1024;
 /// Growth that a window could replace leaves this much of the card to small segments.
 const HEADROOM: u64 = 32 * MIB;
 
-/// Pages that would make a span long enough.
+/// A plan to add the pages that would make a span long enough.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Growth {
     /// The hole at whose start they go. `None` calls for a new range.
@@ -26,6 +30,8 @@ pub(super) struct Growth {
 }
 
 impl Pool {
+    /// The plan that adds the fewest bytes to make a span of `size`, counting the spans beside each
+    /// hole. If no hole will do, it calls for a new range.
     pub(super) fn cheapest_growth(&self, spans: &[Span], size: u64) -> Growth {
         let in_hole = |(&start, &id): (&Address, _)| {
             let hole: &Block = &self.blocks[id];
@@ -41,7 +47,8 @@ impl Pool {
         cheapest.unwrap_or(Growth { hole: None, bytes: size.next_multiple_of(PAGE_GRAIN) })
     }
 
-    /// The most by which the heap could grow now.
+    /// The most bytes by which the heap could grow now. This asks the driver, and refreshes the
+    /// card's size and the budget's room.
     fn headroom(&mut self) -> Result<u64, DriverError> {
         let (card, allowed) = (self.driver.card()?, self.limit.unwrap_or(u64::MAX));
         let bytes = card.free.min(allowed.saturating_sub(self.stats.reserved_bytes.now()));
@@ -50,7 +57,7 @@ impl Pool {
         Ok(bytes)
     }
 
-    /// Returns whether the card had room to spare for `growth`.
+    /// Carries out `growth` if that leaves `HEADROOM` to spare, and returns whether it did.
     pub(super) fn grow_if_room(&mut self, growth: Growth, bin: u32) -> Result<bool, DriverError> {
         let spare = self.headroom()?.saturating_sub(HEADROOM);
         if spare < growth.bytes {
@@ -80,6 +87,7 @@ impl Pool {
         self.add_pages(Growth { bytes, ..growth }, spare, bin)
     }
 
+    /// The largest page to create when the heap grows by `adding` bytes.
     fn page_size(&self, adding: u64) -> u64 {
         let share = (self.heap.reserved + adding).max(self.heap.budget.peak) / PAGES_PER_HEAP;
         let size = share.clamp(USUAL_PAGE, LARGEST_PAGE);
@@ -115,7 +123,8 @@ impl Pool {
         Ok(())
     }
 
-    /// Nearly equal pages of at most `largest` that make up `bytes`, mapped from `address` on.
+    /// Creates nearly equal pages of at most `largest` that make up `bytes`, and maps them from
+    /// `address` on.
     fn create_pages(
         &mut self,
         address: Address,
@@ -130,14 +139,15 @@ impl Pool {
         });
         if let Err(error) = created.and_then(|()| self.map_all(address, &pages)) {
             self.heap.deferred_release.extend(pages.iter().map(|page| Resource::Page(page.handle)));
-            // What cannot go now goes before the heap next grows.
+            // Whatever cannot be released now is tried again before the heap next grows.
             let _ = self.release_deferred();
             return Err(error);
         }
         Ok(pages)
     }
 
-    /// A new range, all one hole. Twice the card leaves room for the holes of released pages.
+    /// Reserves a new range, which is all one hole. It is twice the card's size where it can be,
+    /// which leaves room for the holes of released pages.
     fn add_range(&mut self, at_least: u64, bin: u32) -> Result<Address, DriverError> {
         let size = self
             .heap

@@ -4,15 +4,17 @@
 //! - The heap's blocks are split and merged as in a segment, and take no notice of pages. Its
 //!   unmapped addresses are *holes*.
 //! - A freed block stays its stream's. Once a fence shows that its work is over, it can join the
-//!   *common*, a bin that serves every stream.
+//!   *shared bin*, which serves every stream.
 //! - A *span* is a stretch of adjacent free blocks that a request may use.
-//! - A *window* maps pages a second time, side by side. When no span is long enough, a block lies
-//!   in a window, and the bytes behind it are *lent*. Freeing the block returns them at once.
+//! - A *window* maps pages a second time, side by side. When no span is long enough, an *aliased
+//!   block* lies in a window, and the blocks at its bytes' homes are its *backing*, in the state
+//!   `Lent`. Freeing the aliased block frees them at once.
+//! - A *move* is the mapping of a page into a new window, which costs driver calls.
 //!
 //! **Why moves die out.** A mapping never changes, and windows are kept. So where a block goes
 //! depends on which bytes are free, and not on where pages have been. A step that repeats finds
 //! the windows that it made the time before, and calls the driver no more. Where timing decides
-//! which bytes another stream may take, the budget backs this up: steady moves raise it.
+//! which bytes another stream may take, moves may go on, and then they raise the heap's budget.
 //!
 //! **Why they are safe.** Within a stream, a window is reuse at another address, and the stream
 //! orders it. Bytes go to another stream, and a window is unmapped, only once a fence has shown
@@ -44,16 +46,17 @@ struct Page {
     handle: PageHandle,
 }
 
+/// The state of one device's heap. Its blocks are in the pool's slab and bins.
 #[derive(Default)]
 pub(super) struct Heap {
     /// The first block of each range of addresses. Ranges are kept for life.
     ranges: Vec<BlockId>,
     holes: BTreeMap<Address, BlockId>,
-    /// By home. They tile the ranges, except for the holes.
+    /// Every page, by its home. They tile the ranges, except for the holes.
     pages: BTreeMap<Address, Page>,
-    /// The homes of pages that another process may have mapped. These serve only in place.
+    /// The homes of pages that another process may have mapped. These never enter a window.
     exported: BTreeSet<Address>,
-    /// The sum of `pages`.
+    /// The bytes of all `pages`.
     reserved: u64,
     /// The size of the card, from the first growth on.
     card: u64,
@@ -66,16 +69,19 @@ pub(super) struct Heap {
     deferred_release: deferred_release::DeferredRelease,
     /// Whether the driver has virtual memory, once it has been asked.
     supported: Option<bool>,
+    /// A message for the user that has not been taken yet.
     notice: Option<String>,
-    /// Kept between searches for its capacity.
+    /// A scratch list, kept between searches to save allocating it.
     spans: Vec<Span>,
 }
 
 impl Heap {
+    /// Whether the heap has reserved any addresses yet.
     pub(super) fn is_open(&self) -> bool {
         !self.ranges.is_empty()
     }
 
+    /// The stream that last looked beyond its own blocks, for which reports count the free bytes.
     pub(super) fn searcher(&self) -> u64 {
         self.searcher
     }
@@ -85,19 +91,20 @@ impl Heap {
         self.ranges.iter().copied().chain(self.windows.aliased_blocks())
     }
 
+    /// Adds `change` to the bytes of the heap's live and pending blocks.
     #[inline]
     pub(super) fn count_active(&mut self, change: i64) {
         self.budget.count_active(change);
     }
 
-    /// Whether `bytes` more pages are no waste, while serving a block of `size`.
+    /// Whether the budget allows `bytes` more of pages, while serving a block of `size`.
     fn can_afford(&self, bytes: u64, size: u64) -> bool {
         self.reserved + bytes <= self.budget.bytes(size)
     }
 }
 
 impl Pool {
-    /// What the user should be told, once.
+    /// Takes the message for the user, if there is one: that pages are unavailable, and why.
     pub fn take_notice(&mut self) -> Option<String> {
         self.heap.notice.take()
     }
@@ -107,7 +114,8 @@ impl Pool {
         self.heap.is_open()
     }
 
-    /// Whether large blocks of the shared cache come from the heap.
+    /// Whether the shared cache's large blocks for `stream` come from the heap. The first time that
+    /// it matters, this asks whether the driver has virtual memory.
     pub(super) fn pages_serve(&mut self, stream: u64) -> Result<bool, DriverError> {
         if self.policy.paged && self.heap.supported.is_none() {
             match self.driver.pager() {
@@ -124,7 +132,8 @@ impl Pool {
         Ok(self.policy.paged && self.heap.supported == Some(true) && stream != PER_THREAD_STREAM)
     }
 
-    /// An unindexed block of `size` that takes no new page or window, unless growing is better.
+    /// Finds an unindexed block of `size` in a span or an existing window. `None` if there is none,
+    /// or if no span fits and the budget allows growth, which is preferred to a window.
     #[inline(never)]
     pub(super) fn find_in_heap(&mut self, bin: u32, size: u64) -> Option<BlockId> {
         self.gather_for(bin);
@@ -138,7 +147,8 @@ impl Pool {
         found
     }
 
-    /// An unindexed block of `size`, from whatever new pages and windows it takes.
+    /// Obtains an unindexed block of `size`. It tries a span, growth within the budget, an existing
+    /// window and a new window, in that order, and adds the pages that a new window lacks.
     pub(super) fn place_in_heap(&mut self, bin: u32, size: u64) -> Result<BlockId, DriverError> {
         self.release_deferred()?;
         self.gather_for(bin);

@@ -6,8 +6,9 @@ use crate::pool::Pool;
 use std::ops::Range;
 
 impl Pool {
-    /// Free bytes that come to `size`, in pieces that meet at the edges of pages. Failing that,
-    /// how many bytes are missing.
+    /// Greedily chooses free ranges that come to `size` bytes, in the window's order. They meet at
+    /// the edges of pages, so that they are contiguous once mapped. The error is how many bytes are
+    /// missing.
     pub(super) fn choose_pieces(
         &self,
         spans: &[Span],

@@ -1,29 +1,34 @@
-//! The common: free blocks that no work uses, and that any stream may therefore take.
+//! The shared bin: free blocks that no work uses, and that any stream may therefore take.
 //!
-//! Blocks join it when a stream runs short, and when the job is at its emptiest. The second makes
-//! every step start alike, whichever streams the free bytes last served, and so end alike.
+//! Blocks join it when a stream runs short, and at a *trough*, when the job has the fewest active
+//! bytes. Gathering at troughs makes every step start from the same layout, whichever streams the
+//! free bytes last served, so that it also ends with the same one.
 
 use crate::pool::block::{Block, BlockId};
 use crate::pool::{Action, BinKey, Pool};
 
-/// Views show the common as the default stream's.
+/// The shared bin's key. Views show its blocks as the default stream's.
 const SHARED_BIN: BinKey = BinKey { pool: None, stream: 0, small: false, paged: true };
 /// A trough is over once the active bytes have risen by one part in this many of their peak.
 const RISE: u64 = 16;
 
+/// Which bin is the shared one, and the state that decides when to fill it.
 #[derive(Default)]
 pub(super) struct SharedBin {
+    /// Its index among the pool's bins, or `None` until blocks are first gathered.
     pub bin: Option<u32>,
-    /// How far fences had passed when it last gained blocks.
+    /// How far fences had passed when blocks were last gathered.
     gathered: u64,
     /// The fewest active bytes in the present trough, and in the one before.
     lowest: u64,
     floor: u64,
+    /// Whether `lowest` has fallen since the last trough ended.
     is_falling: bool,
 }
 
 impl SharedBin {
-    /// Whether `active` is a new low, and about as low as the last trough or lower.
+    /// Takes a sample of the active bytes. Returns whether it is a new low, and about as low as the
+    /// last trough or lower.
     #[inline]
     fn is_at_trough(&mut self, active: u64, peak: u64) -> bool {
         if active > self.lowest + peak / RISE {
@@ -40,7 +45,8 @@ impl SharedBin {
 }
 
 impl Pool {
-    /// An unindexed block of `size` for `bin`, if the common has a closer fit than the bin's own.
+    /// Takes an unindexed block of `size` for `bin` from the shared bin, if that has a closer fit
+    /// than `bin` itself. At a trough, it fills the shared bin first.
     #[inline]
     pub(in crate::pool) fn take_from_shared_bin(&mut self, bin: u32, size: u64) -> Option<BlockId> {
         let (shared_bin, heap) = (self.heap.shared_bin.bin?, &mut self.heap);
@@ -55,8 +61,8 @@ impl Pool {
         })
     }
 
-    /// Fills the common if another stream than that of `bin` has free blocks. So a job with one
-    /// stream has no common, and sets no fence.
+    /// Fills the shared bin if a stream other than that of `bin` has free blocks. So a job with one
+    /// stream has no shared bin, and sets no fence for it.
     pub(super) fn gather_for(&mut self, bin: u32) {
         self.heap.searcher = self.bins[bin as usize].key.stream;
         if self.stocked_bins().any(|other| other != bin) {
@@ -64,6 +70,7 @@ impl Pool {
         }
     }
 
+    /// Moves the streams' free blocks that a fence has passed into the shared bin.
     #[inline(never)]
     fn gather_idle_blocks(&mut self) {
         self.advance_fences();

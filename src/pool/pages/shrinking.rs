@@ -9,7 +9,8 @@ use crate::pool::block::{BlockId, State};
 use std::ops::Range;
 
 impl Heap {
-    /// From the first edge of a page in `span` to the last. `None` if it touches no edge.
+    /// The part of `span` from its first page edge to its last, which is empty if it has just one.
+    /// `None` if it touches no edge.
     pub(super) fn whole_pages(&self, span: &Span) -> Option<Range<Address>> {
         let page_at = |address| {
             let (&home, page) = self.pages.range(..=address).next_back().expect("a span has pages");
@@ -23,8 +24,8 @@ impl Heap {
 }
 
 impl Pool {
-    /// Waits for the device, and releases idle pages from the top down until they come to `wanted`
-    /// bytes. Returns what they came to.
+    /// Releases idle pages, from the highest address down, until they come to `wanted` bytes. It
+    /// waits for the device before the first. Returns the bytes released.
     pub(in crate::pool) fn release_pages(&mut self, wanted: u64) -> Result<u64, DriverError> {
         let mut released = 0;
         for span in self.spans_where(Vec::new(), |_| true).iter().rev() {
@@ -47,6 +48,8 @@ impl Pool {
         self.release_deferred().map(|()| released)
     }
 
+    /// Turns the free pages at `homes`, which lie at or after the block `from`, into a hole. They
+    /// and all their mappings are queued for deferred release.
     fn remove_pages(&mut self, from: BlockId, homes: Range<Address>) {
         let (mut id, size) = (
             self.take_range(from, homes.clone(), self.blocks[from].bin, None),

@@ -6,15 +6,17 @@ use crate::pool::policy::SMALL_LIMIT;
 use crate::pool::{Action, Pool};
 use std::ops::Range;
 
+/// A stretch of adjacent free blocks that one request may use.
 #[derive(Clone, Copy, Debug, Hash)]
 pub(super) struct Span {
     pub start: Address,
     pub end: Address,
-    /// It keeps its id until the span's first byte is taken.
+    /// The block at `start`. It keeps its id until the span's first byte is taken.
     pub first: BlockId,
 }
 
 impl Span {
+    /// The span's size in bytes.
     pub fn len(&self) -> u64 {
         self.end - self.start
     }
@@ -26,13 +28,14 @@ pub(super) fn span_at(spans: &[Span], address: Address) -> Option<&Span> {
 }
 
 impl Pool {
-    /// By address: the free blocks of this bin and of the common.
+    /// The spans, by address, that the free blocks of `bin` and of the shared bin make up.
     pub(super) fn usable_spans(&mut self, bin: u32) -> Vec<Span> {
         let (spans, shared_bin) = (std::mem::take(&mut self.heap.spans), self.heap.shared_bin.bin);
         self.spans_where(spans, |block| block.bin == bin || Some(block.bin) == shared_bin)
     }
 
-    /// Refills `spans`. Stretches made only of slivers are left out, which bounds the work.
+    /// Refills `spans`, by address, from the free blocks that `is_usable` accepts. Stretches made
+    /// only of blocks under 1 MiB are left out, which bounds the work.
     pub(super) fn spans_where(
         &self,
         mut spans: Vec<Span>,
@@ -51,7 +54,7 @@ impl Pool {
                 let (mut first, mut last) = (id, id);
                 while let Some(previous) = self.blocks[first].previous.filter(usable) {
                     if self.blocks[previous].size >= SMALL_LIMIT {
-                        return; // That block lists the span.
+                        return; // The span is listed when that earlier block is visited.
                     }
                     first = previous;
                 }
@@ -66,15 +69,17 @@ impl Pool {
         spans
     }
 
-    /// The start of the shortest span that has `size` bytes.
+    /// Best fit over spans: takes `size` bytes from the start of the shortest that has them, as an
+    /// unindexed block.
     pub(super) fn take_span(&mut self, spans: &[Span], bin: u32, size: u64) -> Option<BlockId> {
         let span = spans.iter().filter(|span| span.len() >= size).min_by_key(|span| span.len())?;
         let range = span.start..span.start + size;
         Some(self.take_range(span.first, range, bin, Some(bin)))
     }
 
-    /// Makes one unindexed block of `bin` from the free bytes in `range`, which lie at or after
-    /// the block `from`. Listeners hear that they leave any bin but `staying`.
+    /// Makes one unindexed block of `bin` from the free bytes in `range`, which lie at or after the
+    /// block `from`. `staying` is the bin that they will serve at these addresses, if any. For
+    /// bytes that were in another bin, listeners get an `Unmap`, and a `Map` for `staying`.
     pub(super) fn take_range(
         &mut self,
         from: BlockId,

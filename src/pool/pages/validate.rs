@@ -5,9 +5,11 @@ use crate::pool::block::State;
 use crate::pool::validate::require;
 
 impl Pool {
+    /// Checks that pages, holes, windows and backing blocks agree with each other and with the
+    /// heap's counters.
     pub(in crate::pool) fn validate_heap(&self) -> Result<(), String> {
         let heap = &self.heap;
-        let (mut backed, mut holes, mut lent, mut active) = (0, 0, 0, 0);
+        let (mut backed, mut holes, mut backing_bytes, mut active) = (0, 0, 0, 0);
         for (id, block) in heap.first_blocks().flat_map(|first| self.blocks.chain(first)) {
             let at = block.address;
             if matches!(block.state, State::Live | State::Pending) {
@@ -27,12 +29,12 @@ impl Pool {
                         backing_block.state == State::Lent
                             && backing_block.bin == block.bin
                             && is_behind,
-                        "block {at:#x} lies over bytes that it was not lent"
+                        "block {at:#x} lies over bytes that are not its backing"
                     );
                     end += backing_block.size;
                 }
-                require!(end == block.end(), "the loans of block {at:#x} do not add up");
-                lent -= block.size as i64;
+                require!(end == block.end(), "the backing of block {at:#x} does not add up");
+                backing_bytes -= block.size as i64;
             } else if block.state == State::Hole {
                 require!(heap.holes.get(&at) == Some(&id), "hole {at:#x} is not listed");
                 let last = heap.pages.range(..block.end()).next_back();
@@ -43,13 +45,13 @@ impl Pool {
                 holes += 1;
             } else {
                 backed += block.size;
-                lent += if block.state == State::Lent { block.size as i64 } else { 0 };
+                backing_bytes += if block.state == State::Lent { block.size as i64 } else { 0 };
             }
         }
         let pages: u64 = heap.pages.values().map(|page| page.size).sum();
         require!([pages, backed] == [heap.reserved; 2], "the pages do not tile the heap");
         require!(holes == heap.holes.len(), "a listed hole is gone");
-        require!(lent == 0, "bytes are lent to no block");
+        require!(backing_bytes == 0, "a backing block has no aliased block");
         require!(active == heap.budget.active, "the heap's active bytes are miscounted");
         let has_pages = |(_, size, home): (_, u64, u64)| {
             heap.pages.range(home..home + size).map(|(_, page)| page.size).sum::<u64>() == size

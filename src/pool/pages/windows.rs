@@ -1,4 +1,8 @@
-//! Windows: scattered idle pages, mapped side by side.
+//! Windows: scattered idle pages, mapped a second time side by side, so that they can serve one
+//! block.
+//!
+//! A window stays mapped after its blocks are freed, so that later requests can use it without
+//! calling the driver.
 
 use super::Heap;
 use super::deferred_release::{DeferredRelease, Resource};
@@ -12,44 +16,52 @@ use std::ops::Range;
 /// Past this many, the windows longest unused are closed.
 const MAX_WINDOWS: usize = 1024;
 
-/// Pages with adjacent homes, mapped from `address` on.
+/// A part of a window: pages with adjacent homes, mapped from `address` on.
 #[derive(Clone, Debug)]
 struct Pane {
     address: Address,
     homes: Range<Address>,
 }
 
+/// A reserved range of addresses in which pages of the heap are mapped again.
 struct Window {
     address: Address,
     size: u64,
-    /// The longest block that has no byte twice. The first page can also be the last.
+    /// The longest block that has no byte twice. It is less than `size` if the first page is also
+    /// the last.
     capacity: u64,
-    /// By address, and never empty. Where pages were released, there are gaps.
+    /// The panes by address, of which there is at least one. Where pages were released, there are
+    /// gaps.
     panes: Vec<Pane>,
+    /// How many live or pending blocks lie in it.
     aliased_blocks: u32,
-    /// When the last tenant left: on the pool's clock, and counted in departures.
+    /// When a block in it was last freed: the pool's clock, then `Windows::frees` to break ties.
     idle_since: (u64, u64),
-    /// A graph may hold its addresses, so it goes only with its pages.
+    /// Whether a graph may hold its addresses. If so, it is closed only when its pages are
+    /// released.
     kept: bool,
 }
 
 /// A block in a window.
 struct AliasedBlock {
     window: Address,
-    /// The lent blocks behind it, in the window's order.
+    /// The blocks at the homes of its bytes, in the window's order. Their state is `Lent`.
     backing: Vec<BlockId>,
 }
 
+/// All open windows, and the blocks that lie in them.
 #[derive(Default)]
 pub(super) struct Windows {
-    /// Oldest first, which is the order of preference: a new window changes no earlier choice.
+    /// The windows, oldest first. That is the order of preference, so a new window changes no
+    /// earlier choice.
     all: Vec<Window>,
     aliases: FxHashMap<BlockId, AliasedBlock>,
+    /// How many aliased blocks have ever been freed.
     frees: u64,
 }
 
 impl Window {
-    /// The lowest address from which `size` bytes are free at their homes.
+    /// First fit: the lowest address of the window from which `size` bytes are free at their homes.
     fn vacancy(&self, spans: &[Span], size: u64) -> Option<Address> {
         let mut free = 0..0;
         for pane in &self.panes {
@@ -81,10 +93,12 @@ impl Window {
 }
 
 impl Windows {
+    /// Every block that lies in a window, in no order.
     pub fn aliased_blocks(&self) -> impl Iterator<Item = BlockId> {
         self.aliases.keys().copied()
     }
 
+    /// The backing of block `id` in the window's order, or `None` if it lies in no window.
     pub fn backing_of(&self, id: BlockId) -> Option<&[BlockId]> {
         self.aliases.get(&id).map(|alias| &alias.backing[..])
     }
@@ -95,7 +109,8 @@ impl Windows {
         panes.map(|pane| (pane.address, pane.homes.end - pane.homes.start, pane.homes.start))
     }
 
-    /// Takes idle pages out of every window.
+    /// Takes the idle pages at `homes` out of every window, and closes any window that is left
+    /// empty. The mappings and ranges are queued for deferred release.
     pub fn cut_out(&mut self, homes: &Range<Address>, deferred_release: &mut DeferredRelease) {
         self.all.retain_mut(|window| {
             for pane in std::mem::take(&mut window.panes) {
@@ -121,12 +136,15 @@ impl Windows {
 }
 
 impl Heap {
+    /// Marks each window that has a block as kept, since a graph being captured may use the block.
     pub(in crate::pool) fn keep_windows_in_use(&mut self) {
         self.windows.all.iter_mut().for_each(|window| window.kept |= window.aliased_blocks > 0);
     }
 }
 
 impl Pool {
+    /// An unindexed block in the oldest window whose first vacancy of `size` bytes touches no
+    /// exported page.
     pub(super) fn reuse_window(&mut self, spans: &[Span], bin: u32, size: u64) -> Option<BlockId> {
         let mut windows = self.heap.windows.all.iter().enumerate();
         let (at, address) = windows.find_map(|(at, window)| {
@@ -139,6 +157,8 @@ impl Pool {
         Some(self.alias_block(at, address..address + size, spans, bin))
     }
 
+    /// Maps the pages that `pieces` touch into a new window, and returns an unindexed block of
+    /// `size` over the pieces.
     pub(super) fn open_window(
         &mut self,
         pieces: &[Range<Address>],
@@ -162,7 +182,7 @@ impl Pool {
         let address = self.driver.pager()?.reserve(total)?;
         if let Err(error) = self.map_all(address, &pages) {
             self.heap.deferred_release.push_back(Resource::Range(address, total));
-            // What cannot go now goes before the heap next grows.
+            // Whatever cannot be released now is tried again before the heap next grows.
             let _ = self.release_deferred();
             return Err(error);
         }
@@ -189,6 +209,8 @@ impl Pool {
         Ok(self.alias_block(at, start..start + size, spans, bin))
     }
 
+    /// Makes room for one more window by closing the least recently used. Only an empty window that
+    /// is not kept, and that a fence has passed, can be closed.
     fn close_stale_windows(&mut self) -> Result<(), DriverError> {
         if self.heap.windows.all.len() < MAX_WINDOWS || self.is_capturing() {
             return Ok(());
@@ -210,7 +232,8 @@ impl Pool {
         self.release_deferred()
     }
 
-    /// An unindexed block at `addresses` of a window, whose bytes are all in `spans`.
+    /// Makes an unindexed block at `addresses` of the window with index `at`, and takes its
+    /// backing. The homes of its bytes must all be in `spans`.
     fn alias_block(
         &mut self,
         at: usize,
@@ -239,7 +262,8 @@ impl Pool {
         id
     }
 
-    /// If the freed block `id` lies in a window, this frees the bytes behind it, and it is gone.
+    /// If the freed block `id` lies in a window, this removes it, frees its backing and returns
+    /// `true`.
     #[inline(never)]
     pub(in crate::pool) fn return_backing(&mut self, id: BlockId) -> bool {
         let windows = &mut self.heap.windows;
@@ -247,7 +271,7 @@ impl Pool {
             return false;
         };
         let window = windows.all.iter_mut().find(|at| at.address == window);
-        let window = window.expect("a window outlasts its tenants");
+        let window = window.expect("a window outlasts its aliased blocks");
         windows.frees += 1;
         (window.aliased_blocks, window.idle_since) =
             (window.aliased_blocks - 1, (self.clock, windows.frees));
