@@ -13,6 +13,8 @@ use std::ffi::OsString;
 use std::mem::offset_of;
 use std::process::{Command, ExitCode};
 
+/// With no arguments this is Cargo's build script. With some, GCC has called it as the wrapper of
+/// the linker, and they are the linker's command line.
 fn main() -> Result<ExitCode, Box<dyn std::error::Error>> {
     let arguments: Vec<OsString> = std::env::args_os().skip(1).collect();
     let Some((linker, arguments)) = arguments.split_first() else {
@@ -48,6 +50,8 @@ fn generate_header() -> Result<(), Box<dyn std::error::Error>> {
     Ok(())
 }
 
+/// Prints the link arguments. This program becomes the linker's wrapper only if the compiler
+/// honours `-wrapper`, which splits its value at commas.
 fn instruct_cargo() -> std::io::Result<()> {
     println!("cargo::rerun-if-changed=build.rs");
     // The exit and fork handlers must outlive a `dlclose`.

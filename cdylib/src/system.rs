@@ -1,4 +1,5 @@
-//! The few things that need the C library.
+//! Safe wrappers around the few calls into the C library: symbol look-up, thread names, and the
+//! exit and fork handlers.
 
 use std::ffi::CStr;
 
@@ -12,6 +13,7 @@ pub fn address_of(library: &CStr, symbol: &CStr) -> Option<usize> {
     (!address.is_null()).then_some(address as usize)
 }
 
+/// Whether `library` is already in the process. Asking does not load it.
 pub fn is_loaded(library: &CStr) -> bool {
     // SAFETY: it is a C string, and RTLD_NOLOAD runs no code. The handle is kept for good.
     !unsafe { libc::dlopen(library.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }.is_null()
@@ -25,6 +27,7 @@ pub fn thread_name() -> String {
     CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned()
 }
 
+/// Runs `handler` when the process exits normally, before any handler that was registered earlier.
 pub fn at_exit(handler: extern "C" fn()) {
     // SAFETY: the handler is a safe function of this library, which is never unloaded.
     unsafe { libc::atexit(handler) };

@@ -7,6 +7,8 @@ use vramscope::pool::{Checkpoint, PoolId};
 
 type EachAddress = extern "C" fn(*mut c_void, Pointer);
 
+/// Saves the state of `pool`. The adapter owns the result until it calls
+/// `vramscope_private_checkpoint_drop`.
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_private_checkpoint(
     index: i32,
@@ -23,7 +25,7 @@ extern "C" fn vramscope_private_checkpoint(
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_private_checkpoint_drop(_saved: Option<Box<Checkpoint>>) {}
 
-/// `visit` gets `context` and the address of each block that is live in the checkpoint.
+/// Calls `visit` with `context` and the address of each block that is live in the checkpoint.
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_private_checkpoint_blocks(
     saved: &Checkpoint,
@@ -33,7 +35,8 @@ extern "C" fn vramscope_private_checkpoint_blocks(
     saved.addresses().for_each(|address| visit(context, address));
 }
 
-/// `freed` gets `context` and the address of each block that was live until now.
+/// Puts a pool back into a saved state. `freed` gets `context` and the address of each block that
+/// was live until now.
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_private_restore(
     index: i32,

@@ -1,4 +1,4 @@
-//! Memory history, trace trackers and snapshots.
+//! The adapter's calls for PyTorch's memory history, trace trackers and snapshots.
 
 use super::hooks::{Entry, Foreign, hooks, object_of};
 use super::recorder::{HistoryRecorder, Recording};
@@ -8,6 +8,7 @@ use std::ffi::c_void;
 use vramscope::driver::Address;
 use vramscope::pool::{Action, Change, Listener, Pool, PoolId, State};
 
+/// A segment as a snapshot shows it. Pool (0, 0) is the shared cache.
 #[repr(C)]
 struct Segment {
     address: Address,
@@ -19,6 +20,7 @@ struct Segment {
     paged: bool,
 }
 
+/// A block as a snapshot shows it. An active block is live or pending.
 #[repr(C)]
 struct Block {
     size: u64,
@@ -28,7 +30,8 @@ struct Block {
     active: bool,
 }
 
-/// Each function gets `context` first. A segment's blocks follow it.
+/// The callbacks that receive a snapshot. Each gets `context` first. A segment's blocks are visited
+/// right after it.
 #[repr(C)]
 struct Visitor {
     context: *mut c_void,
@@ -38,7 +41,8 @@ struct Visitor {
     annotation: extern "C" fn(*mut c_void, i32, *const Note),
 }
 
-/// Changes every device's recorder. A job that asks for none has none.
+/// Applies `change` to every device's recorder, creating it on first use, so that a job that asks
+/// for no history has no recorder.
 fn each_recorder(change: impl Fn(&mut HistoryRecorder)) -> Result<(), AdapterError> {
     let Some(hooks) = hooks() else { return Ok(()) };
     for index in 0..engine::device_count() {
@@ -59,6 +63,7 @@ extern "C" fn vramscope_private_record_history(
     guarded(message, || each_recorder(|recorder| recorder.set(recording)))
 }
 
+/// Starts passing every change to PyTorch's trace trackers.
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_private_start_tracking(message: &mut Message) -> Status {
     guarded(message, || each_recorder(|recorder| recorder.has_trackers = true))
@@ -77,6 +82,7 @@ extern "C" fn vramscope_private_add_annotation(
     })
 }
 
+/// Adds an entry to the history for the live block at `address`, for PyTorch's `annotateMemory`.
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_private_annotate_block(address: Pointer, message: &mut Message) -> Status {
     guarded(message, || {
@@ -90,7 +96,7 @@ extern "C" fn vramscope_private_annotate_block(address: Pointer, message: &mut M
     })
 }
 
-/// `visit` gets `context` and the note of the block at `address`, if it has one.
+/// Calls `visit` with `context` and the note of the block at `address`, or null if it has none.
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_private_note_of_block(
     address: Pointer,
@@ -106,7 +112,8 @@ extern "C" fn vramscope_private_note_of_block(
     })
 }
 
-/// Pool (0, 0) stands for all memory.
+/// Visits the segments of pool `only`, where (0, 0) stands for all memory, and with `with_entries`
+/// the history too. The snapshot is then itself recorded in the history.
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_private_snapshot(
     index: i32,
@@ -135,7 +142,7 @@ extern "C" fn vramscope_private_snapshot(
     })
 }
 
-/// Returns the active bytes of the segments visited.
+/// Visits each segment and its blocks. Returns the active bytes of the segments visited.
 fn visit_segments(pool: &mut Pool, device: i32, only: Option<PoolId>, visitor: &Visitor) -> u64 {
     let views: Vec<_> =
         pool.segments().filter(|view| only.is_none() || view.pool == only).collect();

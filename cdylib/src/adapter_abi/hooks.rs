@@ -1,4 +1,4 @@
-//! What the library asks of the adapter.
+//! The adapter's callbacks, and the C++ objects and history entries that pass through them.
 
 use super::{Note, StreamHandle};
 use std::ffi::c_void;
@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use vramscope::driver::Address;
 use vramscope::pool::{Action, Change, PoolId};
 
-/// A C++ object, owned by whoever holds this.
+/// An owning pointer to a C++ object, which is destroyed when this is dropped.
 #[repr(C)]
 pub struct Foreign {
     pub object: *mut c_void,
@@ -35,15 +35,17 @@ pub struct Entry {
     stream: StreamHandle,
     pool: PoolId,
     note: *const Note,
-    /// From when the block or segment was allocated.
+    /// For a free, the note from when the block or segment was allocated.
     first_note: *const Note,
 }
 
+/// The pointer to a note's C++ object, or null if there is no note.
 pub fn object_of(note: Option<&Foreign>) -> *const Note {
     note.map_or(std::ptr::null(), |note| note.object.cast_const())
 }
 
 impl Entry {
+    /// The entry for `change`. It points into both notes, so it must not outlive them.
     pub fn new(device: i32, change: Change, note: &Foreign, first: Option<&Foreign>) -> Self {
         let Change { action, address, size, stream, pool } = change;
         let (pool, note, first_note) =
@@ -52,20 +54,21 @@ impl Entry {
     }
 }
 
+/// The functions of the CUDA adapter that the library calls.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Hooks {
     /// Does what PyTorch does before it asks CUDA for memory. No lock may be held.
     pub before_growing: extern "C" fn(),
-    /// The time, and this thread's context for its present call.
+    /// Makes a note of the time, and of this thread's context for its present call.
     pub take_note: extern "C" fn() -> Foreign,
-    /// Tells PyTorch's trace trackers.
+    /// Passes an entry to PyTorch's trace trackers.
     pub track: extern "C" fn(&Entry),
 }
 
 static HOOKS: OnceLock<Hooks> = OnceLock::new();
 
-/// `None` under the host driver.
+/// The CUDA adapter's hooks. `None` under the host driver, whose adapter sets none.
 pub fn hooks() -> Option<Hooks> {
     HOOKS.get().copied()
 }

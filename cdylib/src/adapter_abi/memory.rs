@@ -1,4 +1,5 @@
-//! Allocating, freeing, and the blocks in between.
+//! The adapter's calls for single blocks: allocating, freeing, recording streams, and saving the
+//! origin of a backward pass.
 
 use super::hooks::hooks;
 use super::{AdapterError, Message, Pointer, Status, StreamHandle, guarded};
@@ -22,6 +23,7 @@ pub struct Outcome {
     allowed: u64,
     free: u64,
     device: i32,
+    /// After a refusal: whether the policy rejected the request outright, with the cache kept.
     rejected: bool,
 }
 
@@ -34,6 +36,9 @@ impl Outcome {
     }
 }
 
+/// Allocates in two halves, first from the cache and then from the driver, with the device unlocked
+/// between them. `return_address` is that of PyTorch's call, by which cuBLAS workspaces are
+/// recognised.
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_private_allocate(
     index: i32,
@@ -59,6 +64,7 @@ extern "C" fn vramscope_private_allocate(
     })
 }
 
+/// The first half of an allocation. The inner `Err` means that the cache has no block for it.
 #[inline]
 fn allocate_cached(
     index: i32,
@@ -76,6 +82,8 @@ fn allocate_cached(
     Ok(result?.map(drop))
 }
 
+/// The second half: runs PyTorch's free-memory callbacks, which may free blocks, then lets the pool
+/// grow.
 #[cold]
 fn allocate_missed(index: i32, miss: Miss, outcome: &mut Outcome) -> Result<(), AdapterError> {
     hooks().inspect(|hooks| (hooks.before_growing)());
@@ -101,6 +109,7 @@ fn allocate_missed(index: i32, miss: Miss, outcome: &mut Outcome) -> Result<(), 
     }
 }
 
+/// Allocates the block that starts at `address`, for PyTorch's `allocateWithAddress`.
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_private_allocate_at(
     index: i32,
@@ -137,6 +146,8 @@ fn allocate_at(
     Ok(())
 }
 
+/// Frees a block. If the free is put off, or the device is broken, it succeeds and leaves `outcome`
+/// as it was.
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_private_free(
     address: Pointer,
@@ -174,6 +185,7 @@ extern "C" fn vramscope_private_record_stream(
     })
 }
 
+/// Gives the start and the size of the segment that holds the block at `address`.
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_private_segment_of(
     address: Pointer,
@@ -187,7 +199,8 @@ extern "C" fn vramscope_private_segment_of(
     })
 }
 
-/// Null if the stack cannot be read, which must not stop the backward pass.
+/// Saves the stack that is calling `backward()`. Returns null if the stack cannot be read, which
+/// must not stop the backward pass.
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_private_origin_new(outer: Option<&Origin>) -> Option<Box<Origin>> {
     catch_unwind(AssertUnwindSafe(|| Box::new(Origin::here(outer)))).ok()

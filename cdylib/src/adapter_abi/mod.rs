@@ -1,7 +1,9 @@
-//! The functions that the adapter calls, from which `build.rs` generates its header. The two are
-//! always built from one version, so this is not a public interface.
+//! The functions that the C++ adapter calls, from which `build.rs` generates its header, `abi.h`.
+//! The adapter and the library are always built from one version, so this is not a public
+//! interface.
 //!
-//! No panic crosses this boundary. References stand for pointers that the adapter vouches for.
+//! No panic crosses this boundary. References stand for pointers that the adapter vouches for. An
+//! `index` is that of a device, and a `message` receives the error if the call fails.
 
 mod checkpoints;
 mod history;
@@ -20,6 +22,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use vramscope::driver::{DriverError, cuda};
 use vramscope::pool::{Pool, PoolError, TieBreak};
 
+/// The room for an error's text, in bytes, including the final NUL.
 pub const MESSAGE_SIZE: usize = 1024;
 
 /// An address on a device, which C++ sees as `void*`.
@@ -29,18 +32,20 @@ pub type StreamHandle = u64;
 /// The adapter's record of a moment: the time, and PyTorch's context. Only C++ looks inside.
 pub type Note = std::ffi::c_void;
 
+/// How a call ended. The adapter turns a failure into the matching C++ exception.
 #[repr(i32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Status {
     Ok,
     OutOfMemory,
+    /// The address is not that of a live block, so it may be another allocator's.
     UnknownPointer,
     Failed,
     /// An error of CUDA's, whose number is in the message.
     Cuda,
 }
 
-/// Filled when a call does not return [`Status::Ok`].
+/// The details of a failure. It is filled only when a call does not return [`Status::Ok`].
 #[repr(C)]
 pub struct Message {
     /// A C string.
@@ -48,6 +53,7 @@ pub struct Message {
     cuda_code: MaybeUninit<i32>,
 }
 
+/// A failure on its way into a [`Message`].
 struct AdapterError {
     status: Status,
     text: String,
@@ -93,6 +99,7 @@ impl From<Unusable> for AdapterError {
     }
 }
 
+/// Runs `work`, and turns an error or a panic into a status and a message.
 #[inline]
 fn guarded(message: &mut Message, work: impl FnOnce() -> Result<(), AdapterError>) -> Status {
     match catch_unwind(AssertUnwindSafe(work)) {
@@ -108,6 +115,7 @@ fn with_pool(index: i32, message: &mut Message, work: impl FnOnce(&mut Pool)) ->
 }
 
 impl Message {
+    /// Stores the error, with its text cut at a character boundary to fit, and returns its status.
     #[cold]
     fn fill(&mut self, AdapterError { status, text, cuda_code }: AdapterError) -> Status {
         let end = (0..MESSAGE_SIZE).rfind(|&end| text.is_char_boundary(end)).unwrap_or(0);
@@ -119,7 +127,7 @@ impl Message {
     }
 }
 
-/// A negative `cuda_devices` starts the host driver.
+/// Starts the engine with `cuda_devices` devices, or with the host driver if that is negative.
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_private_start(
     cuda_devices: i32,
@@ -131,6 +139,8 @@ extern "C" fn vramscope_private_start(
     guarded(message, || Ok(crate::lifecycle::start(cuda_devices.try_into().ok(), tie_break)?))
 }
 
+/// Applies the allocator settings that the job gave PyTorch while running.
+///
 /// # Safety
 /// `text` must be a C string.
 #[unsafe(no_mangle)]

@@ -1,4 +1,5 @@
-//! Private pools, and releasing the cache.
+//! The adapter's calls for private pools, which serve graph captures and `MemPool`, and for
+//! releasing the cache.
 
 use super::hooks::Foreign;
 use super::{Message, Pointer, Status, StreamHandle, guarded, with_pool};
@@ -7,10 +8,11 @@ use std::ffi::{CStr, c_char, c_void};
 use vramscope::driver::DriverError;
 use vramscope::pool::{PoolId, Upstream};
 
+/// PyTorch's C++ closure that says whether a stream's allocations go to a private pool.
 #[repr(C)]
 pub struct Filter {
     closure: Foreign,
-    /// 1 for yes, 0 for no, and negative if the closure threw.
+    /// Calls the closure. Returns 1 for yes, 0 for no, and a negative number if it threw.
     call: extern "C" fn(*mut c_void, StreamHandle) -> i32,
 }
 
@@ -26,7 +28,8 @@ impl Filter {
     }
 }
 
-/// A pool's own allocator. Each function returns null, or a C string that says why it failed.
+/// A `MemPool`'s own allocator, which is that pool's upstream. Each function returns null, or a C
+/// string that says why it failed.
 #[repr(C)]
 pub struct OwnAllocator {
     allocator: Foreign,
@@ -35,6 +38,7 @@ pub struct OwnAllocator {
     release: extern "C" fn(*mut c_void, Pointer) -> *const c_char,
 }
 
+/// Calls one of an [`OwnAllocator`]'s functions, guarding against re-entry, and converts its error.
 fn call_upstream(call: impl FnOnce() -> *const c_char) -> Result<(), DriverError> {
     let why = reentry::call_out(call);
     if why.is_null() {
@@ -57,6 +61,7 @@ impl Upstream for OwnAllocator {
     }
 }
 
+/// Sends the allocations that `filter` accepts to `pool`, for PyTorch's `beginAllocateToPool`.
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_private_begin_capture(
     index: i32,
@@ -77,6 +82,7 @@ extern "C" fn vramscope_private_end_capture(
     guarded(message, || Ok(engine::device(index)?.pool.end_capture(pool)?))
 }
 
+/// Notes that a graph capture has begun or ended on one of the device's streams.
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_private_mark_capture(
     index: i32,
@@ -86,6 +92,7 @@ extern "C" fn vramscope_private_mark_capture(
     with_pool(index, message, |pool| pool.mark_capture(under_way))
 }
 
+/// Promises that this PyTorch marks the beginning and the end of every capture.
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_private_rely_on_capture_marks(message: &mut Message) -> Status {
     guarded(message, || {
@@ -99,6 +106,7 @@ extern "C" fn vramscope_private_has_marked_capture(index: i32) -> bool {
     engine::device(index).is_ok_and(|device| device.pool.marked_captures() > 0)
 }
 
+/// Adds a user to `pool`, creating it if need be.
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_private_retain_pool(
     index: i32,
@@ -108,6 +116,7 @@ extern "C" fn vramscope_private_retain_pool(
     with_pool(index, message, |device| device.retain_pool(pool))
 }
 
+/// Adds a user to `pool`. If that creates the pool, `allocator` becomes its upstream.
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_private_retain_supplied_pool(
     index: i32,
@@ -118,6 +127,8 @@ extern "C" fn vramscope_private_retain_supplied_pool(
     with_pool(index, message, |device| device.retain_upstream_pool(pool, Box::new(allocator)))
 }
 
+/// Sets whether the pool's free blocks may serve the shared cache when the card is full, for
+/// PyTorch's `setUseOnOOM`. With `early`, they are tried before the cache is released.
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_private_lend_when_full(
     index: i32,
@@ -162,7 +173,7 @@ extern "C" fn vramscope_private_pool_users(
     })
 }
 
-/// Pool (0, 0) stands for the whole cache.
+/// Releases one pool's cache on every device. Pool (0, 0) stands for the whole cache.
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_private_empty_cache(pool: PoolId, message: &mut Message) -> Status {
     let only = Some(pool).filter(|&pool| pool != PoolId(0, 0));

@@ -10,7 +10,7 @@ use vramscope::pool::{Action, Change, Listener};
 
 type SharedNote = Arc<Foreign>;
 
-/// Keeps the latest `capacity` items.
+/// A ring buffer, which keeps the latest `capacity` items.
 pub struct Ring<T> {
     items: VecDeque<T>,
     capacity: usize,
@@ -21,11 +21,13 @@ impl<T> Ring<T> {
         Self { items: VecDeque::new(), capacity: 0 }
     }
 
+    /// Appends `item`, and drops the oldest items beyond the capacity.
     pub fn push(&mut self, item: T) {
         self.items.push_back(item);
         self.items.drain(..self.items.len().saturating_sub(self.capacity));
     }
 
+    /// The items, oldest first.
     pub fn iter(&self) -> impl Iterator<Item = &T> {
         self.items.iter()
     }
@@ -38,23 +40,29 @@ impl<T> Ring<T> {
     }
 }
 
+/// The options of one call of PyTorch's `recordHistory`.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct Recording {
     is_on: bool,
+    /// Whether to drop what has been recorded so far.
     clear: bool,
     /// Bit `n` leaves out the action numbered `n`.
     skipped: u32,
     capacity: usize,
 }
 
+/// The pool listener that keeps the history, and passes each change to PyTorch's trace trackers.
 pub struct HistoryRecorder {
     device: i32,
     hooks: Hooks,
     recording: Recording,
+    /// Whether any trace tracker is attached. Trackers get every change, even while recording is
+    /// off.
     pub has_trackers: bool,
+    /// Each change with its note and, for a free, the note from the allocation.
     entries: Ring<(Change, SharedNote, Option<SharedNote>)>,
-    /// From `record_function` and the like.
+    /// The annotations from `record_function` and the like.
     pub annotations: Ring<Foreign>,
     /// The notes from when each active block, and each segment, was allocated.
     blocks: FxHashMap<Address, SharedNote>,
@@ -62,12 +70,14 @@ pub struct HistoryRecorder {
 }
 
 impl HistoryRecorder {
+    /// A recorder that is switched off until [`Self::set`] switches it on.
     pub fn new(device: i32, hooks: Hooks) -> Self {
         let (recording, has_trackers, blocks, segments) = Default::default();
         let (entries, annotations) = (Ring::new(), Ring::new());
         Self { device, hooks, recording, has_trackers, entries, annotations, blocks, segments }
     }
 
+    /// Applies new options. Switching recording off also drops the entries and annotations.
     pub fn set(&mut self, recording: Recording) {
         let (capacity, clear) = (recording.capacity.max(1), recording.clear || !recording.is_on);
         self.entries.reset(capacity, clear);
@@ -75,16 +85,19 @@ impl HistoryRecorder {
         self.recording = recording;
     }
 
+    /// The history, oldest first. The entries point into the recorder's notes.
     pub fn entries(&self) -> impl Iterator<Item = Entry> {
         let entries = self.entries.iter();
         entries
             .map(|(change, note, first)| Entry::new(self.device, *change, note, first.as_deref()))
     }
 
+    /// The note from the allocation of the active block at `address`, if recording was on then.
     pub fn note_of_block(&self, address: Address) -> Option<&Foreign> {
         self.blocks.get(&address).map(Arc::as_ref)
     }
 
+    /// The note from the allocation of the segment at `address`, if recording was on then.
     pub fn note_of_segment(&self, address: Address) -> Option<&Foreign> {
         self.segments.get(&address).map(Arc::as_ref)
     }

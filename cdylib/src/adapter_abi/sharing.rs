@@ -1,4 +1,4 @@
-//! Other processes and other devices.
+//! The adapter's calls for sharing memory with other processes (CUDA IPC) and with peer devices.
 
 use super::{Message, Pointer, Status, guarded};
 use crate::engine;
@@ -9,17 +9,20 @@ use std::ffi::{c_char, c_void};
 use std::sync::Mutex;
 use vramscope::driver::cuda::Import;
 
-/// CUDA opens a handle once in a process, so imports are counted.
+/// The memory that is open from other processes. CUDA opens a handle only once in a process, so
+/// imports are reference-counted.
 struct Imports {
+    /// Each open import and its number of users.
     by_handle: BTreeMap<Vec<u8>, (Import, usize)>,
-    /// Each device with a peer that may use its memory.
+    /// Pairs of a device and a peer that may use its memory.
     peers: Vec<(u32, u32)>,
 }
 
 static IMPORTS: Mutex<Imports> =
     Mutex::new(Imports { by_handle: BTreeMap::new(), peers: Vec::new() });
 
-/// `take` gets `context` and the handle's bytes.
+/// Makes an IPC handle for the block at `address`. `take` gets `context` and the handle's bytes,
+/// and `offset` is where the block starts in the memory that the handle opens.
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_private_export(
     address: Pointer,
@@ -36,6 +39,8 @@ extern "C" fn vramscope_private_export(
     })
 }
 
+/// Opens another process's handle, or adds a user if it is already open, and gives its address.
+///
 /// # Safety
 /// `handle` must point to `length` bytes.
 #[unsafe(no_mangle)]
@@ -61,6 +66,8 @@ unsafe extern "C" fn vramscope_private_open_import(
     })
 }
 
+/// Takes a user from an import, and closes it with the last.
+///
 /// # Safety
 /// `handle` must point to `length` bytes.
 #[unsafe(no_mangle)]
@@ -84,6 +91,7 @@ unsafe extern "C" fn vramscope_private_close_import(
     })
 }
 
+/// Lets `peer` use the pages and the imports of `device`, present and future.
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_private_add_peer(device: u32, peer: u32, message: &mut Message) -> Status {
     guarded(message, || {
@@ -96,7 +104,8 @@ extern "C" fn vramscope_private_add_peer(device: u32, peer: u32, message: &mut M
     })
 }
 
-/// Whether any memory of the device may be mapped, and not from `cudaMalloc`.
+/// Whether any memory of the device may be mapped pages, and not from `cudaMalloc`. Any open import
+/// counts as such.
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_private_has_pages(index: i32) -> bool {
     engine::device(index).is_ok_and(|device| device.pool.has_pages())

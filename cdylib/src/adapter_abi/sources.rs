@@ -1,4 +1,4 @@
-//! The adapter's sources travel inside the library, so that the two cannot disagree.
+//! The adapter's C++ sources. They are embedded in the library, so that the two cannot disagree.
 
 macro_rules! with_header {
     ($($name:literal),*) => {&[
@@ -7,7 +7,7 @@ macro_rules! with_header {
     ]};
 }
 
-/// The name and the text of each file. `build.rs` generates the first.
+/// The name and the text of each of the adapter's files. `build.rs` generates the first, `abi.h`.
 pub const SOURCES: &[(&str, &str)] = with_header![
     "versions.h",
     "support.h",
@@ -22,7 +22,7 @@ pub const SOURCES: &[(&str, &str)] = with_header![
     "host.cpp"
 ];
 
-/// What `bench` compiles, besides the adapter.
+/// The name and the text of each file that `vramscope bench` compiles besides the adapter.
 pub const REPLAY_SOURCES: [(&str, &str); 2] = [
     ("replay.cpp", include_str!("../../replay/replay.cpp")),
     ("counter.cpp", include_str!("../../replay/counter.cpp")),

@@ -1,4 +1,4 @@
-//! Statistics and limits.
+//! The adapter's calls for a device's statistics and its memory fraction.
 
 use super::{Message, Status, StreamHandle, guarded, with_pool};
 use crate::engine;
@@ -8,7 +8,8 @@ use vramscope::pool::{BySize, Pool, PoolId, Stats};
 
 type EachPool = extern "C" fn(*mut c_void, PoolId, &BySize);
 
-/// `each_pool` gets `context` and the reserved bytes of one private pool at a time.
+/// Copies out the device's statistics. `each_pool` gets `context` and the reserved bytes of one
+/// private pool at a time.
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_private_stats(
     index: i32,
@@ -24,7 +25,7 @@ extern "C" fn vramscope_private_stats(
     })
 }
 
-/// `each_stream` gets `context`, a stream, and the bytes of pages that now serve it.
+/// Calls `each_stream` with `context`, a stream, and the bytes of pages that now serve it.
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_private_paged_bytes(
     index: i32,
@@ -54,7 +55,8 @@ extern "C" fn vramscope_private_reset_accumulated_stats(
     with_pool(index, message, Pool::reset_accumulated_stats)
 }
 
-/// Raises `largest` to the largest free block. 0 stands for the card's free memory.
+/// Raises `largest` to the size of the largest free block, for PyTorch's `cacheInfo`. If it is 0 on
+/// entry, it starts from the card's free memory.
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_private_largest_block(
     index: i32,

@@ -1,7 +1,8 @@
-//! The functions of `vramscope.h`. Their names and types are public, and never change.
+//! The functions of `vramscope.h`, which documents them. Their names and types are public, and
+//! never change.
 //!
-//! No panic crosses this boundary. The only exception that does is the one that
-//! `vramscope_malloc` throws for PyTorch.
+//! No panic crosses this boundary. The only exception that does is the one that `vramscope_malloc`
+//! throws for PyTorch.
 
 use super::{ApiError, Status, backward, memory, pytorch, start};
 use crate::engine::{self, Unusable};
@@ -21,6 +22,7 @@ thread_local! {
     static LAST_ERROR: RefCell<CString> = RefCell::default();
 }
 
+/// Runs `work`, turns a panic into an error, and keeps any error's text for `vramscope_last_error`.
 fn guarded<T>(work: impl FnOnce() -> Result<T, ApiError>) -> Result<T, ApiError> {
     let result = catch_unwind(AssertUnwindSafe(work));
     result.unwrap_or_else(|_| Err(Unusable::Broken.into())).inspect_err(|ApiError(_, text)| {
@@ -29,11 +31,12 @@ fn guarded<T>(work: impl FnOnce() -> Result<T, ApiError>) -> Result<T, ApiError>
     })
 }
 
+/// As [`guarded`], for functions that return only a status.
 fn status(work: impl FnOnce() -> Result<(), ApiError>) -> Status {
     guarded(work).map_or_else(|ApiError(status, _)| status, |()| Status::Ok)
 }
 
-/// For functions that return nothing.
+/// As [`guarded`], for functions that return nothing: the error is printed.
 fn aloud(function: &str, work: impl FnOnce() -> Result<(), ApiError>) {
     if let Err(ApiError(_, text)) = guarded(work) {
         say(&format!("{function}: {text}\n"));
@@ -51,7 +54,8 @@ extern "C-unwind" fn vramscope_malloc(size: usize, device: c_int, stream: Pointe
         Err(failure) => failure,
     };
     match NativeStack::here().client {
-        // PyTorch's allocator does check: it releases its cache, retries, and raises its own error.
+        // PyTorch's own allocator checks for null: it releases its cache, retries, and raises its
+        // own error.
         Client::MemPool if failure.0 == Status::OutOfMemory => {}
         Client::MemPool | Client::Wrapper { .. } | Client::Program { under_pytorch: true } => {
             pytorch::throw(failure)
@@ -100,7 +104,8 @@ extern "C" fn vramscope_empty_cache() -> Status {
     status(memory::empty_cache)
 }
 
-/// Bad settings are left for the next allocation to report.
+/// Passes on the end of a step or an epoch. If the settings are bad it does nothing, and leaves
+/// them for the next allocation to report.
 fn mark(signal: Signal) {
     let _ = catch_unwind(|| {
         if engine::is_started() || start::settings().is_ok() {
@@ -124,6 +129,8 @@ extern "C" fn vramscope_report() -> Status {
     status(|| crate::engine::report_now().map_err(|why| ApiError(Status::Failed, why)))
 }
 
+/// Puts the settings in `text` on top of those in force.
+///
 /// # Safety
 /// `text` must be null or a C string.
 #[unsafe(no_mangle)]

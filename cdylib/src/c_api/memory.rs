@@ -1,4 +1,5 @@
-//! Allocating and freeing for callers that can say little about themselves.
+//! Allocating and freeing through the C interface. Its arguments do not say who is calling, so that
+//! is read from the native stack, and decides how the block is freed.
 
 use super::blocks::{self, LiveBlock, Reuse};
 use super::{ApiError, Status, backward, python, pytorch, start};
@@ -15,14 +16,16 @@ const LEGACY_STREAM: u64 = 1;
 
 /// Whether `CUDAPluggableAllocator` passes `record_stream` on.
 pub static STREAMS_ARE_RECORDED: AtomicBool = AtomicBool::new(false);
-/// Whether it is the process's allocator. Then there is no `MemPool`, which needs PyTorch's own.
+/// Whether `CUDAPluggableAllocator` is the process's allocator. Then no call can come from a
+/// `MemPool`, which needs PyTorch's own.
 static WRAPPER_IS_CURRENT: AtomicBool = AtomicBool::new(false);
 
 fn unsupported(why: &str) -> ApiError {
     ApiError(Status::Unsupported, why.into())
 }
 
-/// The one handle by which the pool knows a stream.
+/// Normalises a stream's handle, so that the pool knows each stream by one number. The per-thread
+/// stream is refused.
 fn identify(stream: u64) -> Result<u64, ApiError> {
     match stream {
         LEGACY_STREAM => Ok(0),
@@ -34,11 +37,13 @@ fn identify(stream: u64) -> Result<u64, ApiError> {
     }
 }
 
+/// Allocates `size` bytes on device `index` for `stream`, starting the engine if need be. Size 0
+/// gives address 0.
 pub fn allocate(size: u64, index: i32, stream: u64) -> Result<Address, ApiError> {
     if size == 0 {
         return Ok(0);
     }
-    // Unwinding costs microseconds, so it is left out once it can tell nothing new.
+    // Unwinding costs microseconds, so it is skipped once the client can only be the wrapper.
     let is_settled = WRAPPER_IS_CURRENT.load(SeqCst) && STREAMS_ARE_RECORDED.load(SeqCst);
     let native = (!is_settled).then(NativeStack::here);
     let client = native.as_ref().map_or(Client::Wrapper { direct: true }, |stack| stack.client);
@@ -59,7 +64,8 @@ pub fn allocate(size: u64, index: i32, stream: u64) -> Result<Address, ApiError>
     if on_host && !is_program {
         return Err(unsupported("the host driver cannot serve CUDA tensors; remove driver:host"));
     }
-    // PyTorch's allocator keeps a MemPool's segments for as long as a graph uses them.
+    // A MemPool may allocate during a capture: PyTorch's allocator keeps its segments for as long
+    // as a graph uses them.
     if !on_host && client != Client::MemPool && blocks::is_capturing(stream)? {
         return Err(unsupported(
             "vramscope_malloc cannot allocate while its stream is captured into a CUDA graph, \
@@ -90,6 +96,8 @@ fn take(size: u64, stream: Stream, caller: &impl Caller) -> Result<Address, ApiE
     Ok(block?.address)
 }
 
+/// Chooses how the client's blocks are freed. It also notes when the wrapper proves to be the
+/// process's allocator.
 fn reuse_for(client: Client) -> Reuse {
     match client {
         Client::Program { .. } => Reuse::InStreamOrder,
@@ -111,8 +119,8 @@ fn reuse_for(client: Client) -> Reuse {
     }
 }
 
-/// A stream is given without its device. So the default stream is taken to be that of every device
-/// in use.
+/// Records that `stream` uses the block too. A stream is given without its device, so the default
+/// stream is taken to be that of every device in use.
 pub fn record_stream(address: Address, stream: u64) -> Result<(), ApiError> {
     let (own, on_host) = blocks::with(address, |block| (block.stream, block.on_host))?;
     let is_alone = on_host || engine::device_count() == 1;
@@ -131,13 +139,15 @@ pub fn record_stream(address: Address, stream: u64) -> Result<(), ApiError> {
                 }
             }
         }
-        // PyTorch would not see an error, so a stream that cannot be followed is waited for.
+        // PyTorch would not see an error, so if the stream cannot be identified, the free waits for
+        // every device instead.
         None if block.reuse == Reuse::InStreamOrder => block.reuse = Reuse::AfterWaiting,
         None => {}
     })
 }
 
-/// `stream` has the block's last use, which need not be the stream that allocated it.
+/// Frees a block; address 0 is ignored. `stream` has the block's last use, and need not be the
+/// stream that allocated it.
 pub fn free(address: Address, stream: u64) -> Result<(), ApiError> {
     if address == 0 {
         return Ok(());
@@ -149,6 +159,7 @@ pub fn free(address: Address, stream: u64) -> Result<(), ApiError> {
     blocks::free(address)
 }
 
+/// Retries the frees that were held back, then releases every device's cache.
 pub fn empty_cache() -> Result<(), ApiError> {
     blocks::retry()?;
     for index in 0..engine::device_count() {
@@ -157,6 +168,7 @@ pub fn empty_cache() -> Result<(), ApiError> {
     Ok(())
 }
 
+/// Caps the memory that device `index` may reserve at `fraction` of its card.
 pub fn set_fraction(fraction: f64, index: i32) -> Result<(), ApiError> {
     start::ensure_started()?;
     Ok(engine::device(index)?.pool.set_fraction(fraction)?)

@@ -1,5 +1,5 @@
-//! The plain route: the public C interface of `vramscope.h`, which needs no adapter and no Python.
-//! It serves C and C++ programs, and PyTorch through `CUDAPluggableAllocator`.
+//! The C interface: the public functions of `vramscope.h`, which need no adapter and no Python. It
+//! serves C and C++ programs, and PyTorch through `CUDAPluggableAllocator`.
 
 mod backward;
 mod blocks;
@@ -20,17 +20,21 @@ use vramscope::driver::DriverError;
 use vramscope::pool::PoolError;
 use vramscope::settings::SettingsError;
 
-/// The values are public, and never change.
+/// The `vramscope_status` of `vramscope.h`. The values are public, and never change.
 #[repr(i32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Status {
     Ok = 0,
     OutOfMemory = 1,
+    /// A bad pointer, device or setting.
     Invalid = 2,
+    /// A request that a cache cannot serve safely, such as one on a stream that is being captured.
     Unsupported = 3,
+    /// No GPU, a driver error, a report that cannot be written, or an internal fault.
     Failed = 4,
 }
 
+/// A failed call: the status to return, and the text for `vramscope_last_error`.
 pub struct ApiError(pub Status, pub String);
 
 impl From<PoolError> for ApiError {
@@ -76,7 +80,8 @@ impl From<Unusable> for ApiError {
     }
 }
 
-/// Takes one of this module's locks, which a fork must take too. No other lock is taken under them.
+/// Takes one of this module's locks. The first call registers them with the fork handlers, which
+/// must take them too. No other lock is taken under them.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     static IS_REGISTERED: AtomicBool = AtomicBool::new(false);
     if !IS_REGISTERED.load(Ordering::Acquire) {

@@ -1,8 +1,8 @@
-//! Bringing in `vramscope._c_api` when the library was loaded by its path into a Python process.
+//! Importing `vramscope._c_api` when the library was loaded by its path into a Python process.
 //!
 //! That takes the GIL, once. The allocating thread may hold a lock that the GIL's owner is waiting
-//! for, so it never takes the GIL itself. Until the work is done, stacks are native and the
-//! wrapper's frees are cautious.
+//! for, so unless it has the GIL already, it leaves the import to another thread. Until the import
+//! is done, stacks are native and each free by `CUDAPluggableAllocator` waits for the device.
 
 use super::memory::STREAMS_ARE_RECORDED;
 use crate::engine;
@@ -14,18 +14,21 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::mpsc;
 use std::time::Duration;
 
+/// How long an allocation waits for the thread that does the import, before it goes on without it.
 const WAIT_FOR_GIL: Duration = Duration::from_secs(10);
 
+/// Sets up the Python side, if an interpreter is running. It is tried once for a direct call from
+/// PyTorch's wrapper, and once for all other clients.
 pub fn observe(client: Client) {
     static TRIED: [AtomicBool; 2] = [const { AtomicBool::new(false) }; 2];
-    // Only then is PyTorch's current allocator known to be a wrapper around this library.
+    // Only a direct call proves that PyTorch's current allocator is a wrapper around this library.
     let is_current = client == Client::Wrapper { direct: true };
     let tried = &TRIED[usize::from(is_current)];
     if tried.load(SeqCst) || !interpreter::is_running() || tried.swap(true, SeqCst) {
         return;
     }
-    // Without PyTorch, `threading` may not be imported yet, and takes whichever thread imports it
-    // for the main one. Nor is there any hurry.
+    // Without PyTorch, `threading` may not be imported yet, and it would take whichever thread
+    // imports it for the main one. So the work is left to the main thread; there is no hurry.
     if client == (Client::Program { under_pytorch: false }) {
         interpreter::on_main_thread(|py| adopt(py, false));
         return;
@@ -42,14 +45,16 @@ pub fn observe(client: Client) {
     let _ = finished.recv_timeout(WAIT_FOR_GIL);
 }
 
-/// Fails only with what is the job's own, such as a KeyboardInterrupt.
+/// Calls `vramscope._c_api.adopt`. An ordinary exception becomes a note in the report, so the only
+/// errors are the job's own, such as a KeyboardInterrupt.
 fn adopt(py: Python<'_>, is_current: bool) -> PyResult<()> {
     let attempt = || {
         let names = PyDict::new(py);
         names.set_item("module", py.import("vramscope._c_api")?)?;
         names.set_item("library", Object::own().map(|own| own.path.into_os_string()))?;
         names.set_item("is_current", is_current)?;
-        // Evaluating gives the frame reader a frame that is not vramscope's to check itself on.
+        // The frame reader checks itself on the current stack. `eval` puts a frame there that is
+        // not vramscope's, and so is not hidden.
         py.eval(c"module.adopt(library, is_current)", Some(&names), None)
     };
     match attempt() {

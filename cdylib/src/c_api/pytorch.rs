@@ -1,4 +1,4 @@
-//! What the plain route needs of PyTorch's C++, found by name if PyTorch is in the process.
+//! What the C interface needs of PyTorch's C++, found by symbol name if PyTorch is in the process.
 //!
 //! Linking to it, or to any C++ library, would keep C programs from loading this one. So an
 //! exception is built and thrown through the functions that the Itanium C++ ABI lays down.
@@ -9,11 +9,13 @@ use std::ffi::{CStr, CString, c_char, c_void};
 use std::sync::OnceLock;
 use vramscope::util::os::say;
 
-/// Symbols are also looked for in the libraries that these need, such as libstdc++.
+/// Where symbols are looked for. The search includes the libraries that these need, such as
+/// libstdc++.
 const LIBRARIES: [&CStr; 2] = [c"libc10_cuda.so", c"libc10.so"];
-/// Several times the size of `c10::Error`.
+/// The bytes to allocate for an exception: several times the size of `c10::Error`.
 const ERROR_SIZE: usize = 4096;
 
+/// The layout of `c10::SourceLocation`.
 #[repr(C)]
 struct SourceLocation {
     function: *const c_char,
@@ -25,6 +27,8 @@ struct SourceLocation {
 type CxxString = [usize; 4];
 type Destructor = unsafe extern "C" fn(*mut c_void);
 
+/// The address of the symbol `name` as an `F`, or `None` if PyTorch is not loaded or lacks it.
+///
 /// # Safety
 /// `F` must be the type of a pointer to what `name` stands for.
 unsafe fn find<F>(name: &CStr) -> Option<F> {
@@ -33,6 +37,8 @@ unsafe fn find<F>(name: &CStr) -> Option<F> {
     Some(unsafe { std::mem::transmute_copy(&address) })
 }
 
+/// Whether PyTorch's grad mode is on in this thread. Always false if PyTorch was not loaded at the
+/// first call.
 pub fn is_grad_mode() -> bool {
     static IS_ENABLED: OnceLock<Option<extern "C" fn() -> bool>> = OnceLock::new();
     // SAFETY: `static bool c10::GradMode::is_enabled()` only reads a thread-local flag.
@@ -49,7 +55,8 @@ pub fn throw(ApiError(status, text): ApiError) -> ! {
         throw_out_of_memory(&message);
     }
     type Fail = unsafe extern "C-unwind" fn(*const c_char, *const c_char, u32, *const c_char);
-    // SAFETY: the name spells out the type, the first two strings are static, and the last is copied.
+    // SAFETY: the mangled name spells out the type, the first two strings are static, and the last
+    // is copied.
     unsafe {
         if let Some(fail) = find::<Fail>(c"_ZN3c106detail14torchCheckFailEPKcS2_jS2_") {
             fail(c"vramscope_malloc".as_ptr(), c"vramscope.h".as_ptr(), 0, message.as_ptr());
@@ -59,7 +66,7 @@ pub fn throw(ApiError(status, text): ApiError) -> ! {
     std::process::abort()
 }
 
-/// Returns only if a symbol is missing.
+/// Builds and throws a `c10::OutOfMemoryError`. It returns only if a symbol is missing.
 fn throw_out_of_memory(message: &CStr) -> Option<()> {
     type Allocate = unsafe extern "C" fn(usize) -> *mut c_void;
     type Throw = unsafe extern "C-unwind" fn(*mut c_void, *const c_void, Destructor) -> !;

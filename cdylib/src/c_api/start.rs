@@ -1,4 +1,5 @@
-//! Starting the engine on the first call, where no adapter has.
+//! Configuring and starting the engine on the C interface's first call, unless an adapter has
+//! already started it.
 
 use super::{ApiError, Status};
 use crate::{engine, frames, lifecycle, system};
@@ -40,17 +41,21 @@ pub fn configure(text: &str) -> Result<(), SettingsError> {
     Ok(())
 }
 
+/// Whether the engine is running, and an adapter started it rather than the C interface.
 pub fn was_by_adapter() -> bool {
     engine::is_started() && !STARTED_HERE.load(SeqCst)
 }
 
-/// Mapped pages must be opened to each peer device and must not move under a graph, and nobody
-/// tells this route of either.
+/// Switches expandable segments off. Mapped pages must be opened to each peer device and must not
+/// move under a graph, and the C interface is notified of neither peers nor graphs.
 fn in_whole_segments(settings: Settings) -> Result<Settings, SettingsError> {
     settings.with("expandable_segments:False")
 }
 
-/// Only `driver:host` gives host memory. A caller that expects a GPU's would fail far from here.
+/// Starts the engine if it is not running, and arranges for the report at exit.
+///
+/// Only `driver:host` gives host memory. There is no fallback to it, because a caller that expects
+/// a GPU's memory would fail far from here.
 pub fn ensure_started() -> Result<(), ApiError> {
     static AT_EXIT: Once = Once::new();
     if engine::is_started() {
@@ -74,7 +79,8 @@ pub fn ensure_started() -> Result<(), ApiError> {
     Ok(())
 }
 
-/// Under Python, the interpreter's own exit handlers have reported by now.
+/// Reports at exit. Under Python it does nothing, because the interpreter's own exit handlers have
+/// reported by now.
 extern "C" fn finish() {
     let _ = std::panic::catch_unwind(engine::finish);
 }

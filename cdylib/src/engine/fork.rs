@@ -1,4 +1,4 @@
-//! The engine's part in a fork.
+//! The engine's part in a fork: holding its locks across it, and resetting the child's state.
 
 use super::reporting::{FORK_STATE, ForkState};
 use super::{SETUP, Setup, devices, tracing};
@@ -13,7 +13,8 @@ pub struct Paused {
 }
 
 impl Paused {
-    /// Waits until no other thread is in the engine.
+    /// Takes the locks, which waits until no other thread is in the engine. Broken devices are
+    /// skipped.
     pub fn new() -> Self {
         let setup = lock(&SETUP);
         let devices = devices().iter().filter_map(|device| device.lock().ok()).collect();

@@ -1,7 +1,8 @@
 //! The process's one allocator: its settings, and its devices behind a lock each.
 //!
-//! Locks are taken in the order settings, device, code table. None is held while waiting for the
-//! GIL. They are the standard library's, which a forked child can safely unlock.
+//! Locks are taken in the order settings, device, then the table of code objects in `frames`. None
+//! is held while waiting for the GIL. They are the standard library's, which a forked child can
+//! safely unlock.
 
 mod flusher;
 mod fork;
@@ -26,10 +27,12 @@ use vramscope::settings::{Settings, SettingsError};
 use vramscope::track::Signal;
 use vramscope::util::os::say;
 
+/// What the engine knows apart from its devices. It exists from [`configure`] on.
 struct Setup {
     settings: Settings,
     /// The folder, below `report_dir`, that the processes of one job share.
     run: String,
+    /// What [`note`] has printed, to be repeated in the report.
     notes: Vec<String>,
     /// The latest signal of each kind from before there were devices.
     early_signals: Vec<Signal>,
@@ -42,7 +45,8 @@ static OWNERS: owners::Owners = owners::Owners::new();
 static TIE_BREAK: OnceLock<TieBreak> = OnceLock::new();
 static DRIVER_CALLS: OnceLock<Arc<AtomicU64>> = OnceLock::new();
 
-/// The count of the CUDA driver's calls. It is kept only if it is asked for before the start.
+/// The count of calls to the CUDA driver. Calls are counted only if this was first called before
+/// [`start`].
 pub fn driver_calls() -> &'static AtomicU64 {
     DRIVER_CALLS.get_or_init(Arc::default)
 }
@@ -59,17 +63,21 @@ fn devices() -> &'static [Mutex<Device>] {
     DEVICES.get().map_or(&[], |devices| devices)
 }
 
+/// Sets the settings that [`start`] will use and the name of the run, and prints the settings'
+/// notices. Any earlier notes and early signals are dropped.
 pub fn configure(settings: Settings, run: String) {
     let notices = settings.notices();
     *lock(&SETUP) = Some(Setup { settings, run, notes: Vec::new(), early_signals: Vec::new() });
     notices.into_iter().for_each(note);
 }
 
+/// A copy of the settings in force, or `None` before [`configure`].
 pub fn settings() -> Option<Settings> {
     lock(&SETUP).as_ref().map(|setup| setup.settings.clone())
 }
 
-/// Says something once, and repeats it in the report.
+/// Prints `text` unless it has been printed before, and repeats it in the report. It does nothing
+/// before [`configure`].
 pub fn note(text: String) {
     if let Some(setup) = lock(&SETUP).as_mut().filter(|setup| !setup.notes.contains(&text)) {
         say(&format!("vramscope: {text}\n"));
@@ -139,16 +147,20 @@ pub fn start(cuda_devices: Option<u32>, tie_break: TieBreak) -> Result<bool, Poo
     Ok(DEVICES.set(devices).is_ok())
 }
 
+/// How many devices there are: 0 before [`start`], and 1 with the host driver.
 pub fn device_count() -> i32 {
     devices().len() as i32
 }
 
+/// Whether [`start`] has created any device.
 pub fn is_started() -> bool {
     !devices().is_empty()
 }
 
+/// Why a device cannot be locked.
 #[derive(Debug)]
 pub enum Unusable {
+    /// No device has this index, or the engine has not started.
     NoSuchDevice(i32),
     /// A panic left the pool in an unknown state, so it must hand out nothing more.
     Broken,
@@ -156,8 +168,10 @@ pub enum Unusable {
     Reentered,
 }
 
+/// The error message for [`Unusable::Reentered`].
 pub const REENTERED: &str = "a memory pool's own allocator called back into vramscope, which is waiting for it; it may free CUDA tensors, but not make them or ask about memory";
 
+/// Locks the device with this index.
 #[inline]
 pub fn device(index: i32) -> Result<MutexGuard<'static, Device>, Unusable> {
     let device = devices().get(index as usize).ok_or(Unusable::NoSuchDevice(index))?;

@@ -10,26 +10,30 @@ use vramscope::device::News;
 use vramscope::report::{DeviceReport, Process, Report, ReportDir, Sources};
 use vramscope::util::os::say;
 
-/// What a forked child inherits. Nothing slow is done under its lock.
+/// The reporting state that a forked child inherits. A fork waits for its lock, so nothing slow is
+/// done under that.
 #[derive(Default)]
 pub(super) struct ForkState {
     /// The parts of [`Process`] that only the caller knows.
     description: Option<Process>,
+    /// Set by [`keep_no_report`].
     is_unwanted: bool,
     reporter: Option<Arc<Reporter>>,
 }
 
+/// The process's one [`ForkState`].
 pub(super) static FORK_STATE: Mutex<ForkState> =
     Mutex::new(ForkState { description: None, is_unwanted: false, reporter: None });
 
 impl ForkState {
-    /// The parent's outlet is left untouched, since its thread is gone and may have held its locks.
+    /// Has a forked child make a reporter of its own. The parent's is leaked rather than dropped,
+    /// since its thread is gone and may have held its locks.
     pub(super) fn enter_child(&mut self) {
         std::mem::forget(self.reporter.take());
     }
 }
 
-/// One process's way out for reports. Its locks are held across file operations.
+/// Makes and writes one process's reports. Its locks are held across file operations.
 #[derive(Default)]
 struct Reporter {
     flusher: Arc<ReportFlusher>,
@@ -37,9 +41,11 @@ struct Reporter {
     turn: Mutex<()>,
     dir: Mutex<ReportDir>,
     sources: Mutex<Sources>,
-    /// Only the job's threads read the environment, which the job may be changing.
+    /// The rank as last read from the environment. Only the job's threads read that, never the
+    /// flusher, because the job may be changing it.
     rank: Mutex<Option<u32>>,
     has_ended: AtomicBool,
+    /// Whether a failure to write has been printed.
     has_warned: AtomicBool,
 }
 
@@ -47,12 +53,13 @@ fn reporter() -> Arc<Reporter> {
     lock(&FORK_STATE).reporter.get_or_insert_default().clone()
 }
 
+/// Sets the program's name and the versions of Python and PyTorch that reports give.
 pub fn describe(program: String, python: String, pytorch: String) {
     lock(&FORK_STATE).description =
         Some(Process { program, python, pytorch, ..Process::default() });
 }
 
-/// For a process that allocates but is not a job.
+/// Switches off the automatic reports, for a process that allocates but is not a job.
 pub fn keep_no_report() {
     lock(&FORK_STATE).is_unwanted = true;
 }
@@ -96,14 +103,15 @@ pub fn report_now() -> Result<(), String> {
     if reporter.has_ended.load(SeqCst) { Ok(()) } else { reporter.publish() }
 }
 
-/// The report as it stands, unless this process has not allocated.
+/// The report as it stands, or `None` if this process has not allocated.
 pub fn current_report() -> Option<Report> {
     let reporter = reporter();
     reporter.read_rank();
     reporter.make(DeviceReport::new)
 }
 
-/// This process's folder, which is claimed below `run_folder` if it has none.
+/// This process's folder for reports and traces. If it has none yet, one is claimed below
+/// `run_folder`.
 pub(super) fn own_folder(run_folder: &Path) -> std::io::Result<PathBuf> {
     let reporter = reporter();
     if lock(&reporter.rank).is_none() {
@@ -129,6 +137,7 @@ impl Reporter {
         Process { host, pid, rank: *lock(&self.rank), ..described }
     }
 
+    /// Builds a report with one `part` for each device that was used, or `None` if none was.
     fn make(&self, part: fn(&mut vramscope::device::Device) -> DeviceReport) -> Option<Report> {
         let notes = lock(&SETUP).as_ref()?.notes.clone();
         let used = each_device().filter(|device| device.is_used());
@@ -143,7 +152,7 @@ impl Reporter {
         Some(report)
     }
 
-    /// The first failure is printed.
+    /// Writes the report, and returns its path. Only the first failure is printed.
     fn write(&self, report: &Report) -> Result<PathBuf, String> {
         let folder = lock(&SETUP).as_ref().map(|setup| setup.settings.report_dir.join(&setup.run));
         let folder = folder.unwrap_or_default();
@@ -162,6 +171,7 @@ impl Reporter {
         })
     }
 
+    /// Makes a report, writes it and prints it. It is printed even if it cannot be written.
     fn publish(&self) -> Result<(), String> {
         self.read_rank();
         let _turn = lock(&self.turn);

@@ -7,6 +7,7 @@ use vramscope::device::{Device, DeviceName};
 use vramscope::pool::TieBreak;
 use vramscope::trace::{Destination, EXTENSION, Ending, Header, Opened, Recorder};
 
+/// The destination of one device's trace: a file in this process's report folder.
 struct BesideReport(DeviceName);
 
 impl Destination for BesideReport {
@@ -32,12 +33,14 @@ impl Destination for BesideReport {
         Ok(Opened { file: Box::new(file), header, limit: settings.trace_limit })
     }
 
-    /// The text names no device, so that a fault that they share is told once.
+    /// Notes why the trace ended. The text names no device, so a fault that they share is printed
+    /// once.
     fn stopped(&mut self, why: &str) {
         note(format!("The job goes on without its trace, because {why}."));
     }
 }
 
+/// Starts recording the device's trace.
 pub fn start(device: &mut Device) {
     Recorder::attach(&mut device.pool, Box::new(BesideReport(device.name)));
 }

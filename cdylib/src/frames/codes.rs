@@ -1,8 +1,8 @@
-//! What is known about live code objects, by address.
+//! A cache of the names and lines of live code objects, by address.
 //!
-//! CPython reuses the address of a dead code object at once. So its deallocator is wrapped: when
-//! a code object that was seen here dies, it is forgotten and the generation advances, which
-//! changes every fingerprint.
+//! CPython reuses the address of a dead code object at once. So its deallocator is wrapped: when a
+//! code object that was seen here dies, it is forgotten and the generation advances, which changes
+//! every fingerprint.
 
 use super::direct::RawFrame;
 use super::folders::Folders;
@@ -15,23 +15,29 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use vramscope::track::{Frame, Function};
 
+/// What has been resolved of one code object.
 pub struct Code {
-    /// `None` for a function that is left out of stacks.
+    /// Its function, or `None` for one that is left out of stacks.
     function: Option<Arc<Function>>,
     /// The line and the stable offset, by offset.
     instructions: FxHashMap<u32, (u32, u32)>,
 }
 
+/// The live code objects that have been resolved, by address.
 pub static CODES: Mutex<FxHashMap<usize, Code>> = Mutex::new(FxHashMap::with_hasher(FxBuildHasher));
 static GENERATION: AtomicU64 = AtomicU64::new(1);
+/// CPython's own deallocator of code objects.
 static DEALLOCATE: OnceLock<ffi::destructor> = OnceLock::new();
 
+/// A counter that advances whenever a code object in [`CODES`] dies. It is part of every
+/// fingerprint.
 #[inline]
 pub fn generation() -> u64 {
     GENERATION.load(Ordering::Acquire)
 }
 
-/// Appends `raw` (innermost first) to `frames` (outermost first).
+/// Resolves `raw` (innermost first) to functions and lines, and appends them to `frames` (outermost
+/// first).
 pub fn resolve<'a>(
     raw: impl Iterator<Item = RawFrame<'a>>,
     folders: &Folders,

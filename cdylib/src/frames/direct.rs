@@ -12,10 +12,13 @@ type LineOf = unsafe extern "C" fn(*mut PyObject, c_int) -> c_int;
 type Out = *mut c_int;
 type SpanOf = unsafe extern "C" fn(*mut PyObject, c_int, Out, Out, Out, Out) -> c_int;
 
+/// Walks a thread's frames by the field offsets of one CPython release.
 pub struct Reader {
     layout: Layout,
-    /// These two only decode a code object's line table.
+    /// `PyCode_Addr2Line`. Like `span_of`, it only decodes a code object's line table, so it needs
+    /// no GIL.
     line_of: LineOf,
+    /// `PyCode_Addr2Location`, which Python 3.10 lacks.
     span_of: Option<SpanOf>,
 }
 
@@ -27,6 +30,8 @@ pub struct RawFrame<'a> {
     this_thread_only: PhantomData<*const ()>,
 }
 
+/// Reads a field of one of CPython's structs.
+///
 /// # Safety
 /// `base + offset` must be a readable, aligned `T`.
 #[inline]
@@ -35,6 +40,8 @@ unsafe fn field<T: Copy>(base: usize, offset: usize) -> T {
     unsafe { ((base + offset) as *const T).read() }
 }
 
+/// Looks up a function among the process's global symbols.
+///
 /// # Safety
 /// `F` must be the type of the function called `name`.
 pub unsafe fn function<F>(name: &CStr) -> Option<F> {
@@ -53,6 +60,8 @@ pub fn thread_state() -> usize {
 }
 
 impl Reader {
+    /// A reader for Python 3.`minor`, or `None` if its layout is unknown or `PyCode_Addr2Line` is
+    /// missing.
     pub fn new(minor: u8) -> Option<Self> {
         // SAFETY: the types are those in CPython's code.h.
         let (line_of, span_of) =
@@ -60,7 +69,7 @@ impl Reader {
         Some(Self { layout: Layout::of(minor)?, line_of, span_of })
     }
 
-    /// Innermost first.
+    /// The thread's frames, innermost first, without the interpreter's own entry frames.
     ///
     /// # Safety
     /// `thread` must be what [`thread_state`] returns, and the interpreter must stay alive while
@@ -100,12 +109,14 @@ impl RawFrame<'_> {
         unsafe { field(self.address, offset) }
     }
 
+    /// The address of the frame's code object.
     #[inline]
     pub fn code(&self) -> usize {
         self.get::<usize>(self.reader.layout.code) & !TAG_BITS
     }
 
-    /// Differs between any two instructions of live code objects.
+    /// A number for the current instruction, which differs between any two instructions of live
+    /// code objects.
     #[inline]
     pub fn place(&self) -> u64 {
         match self.reader.layout.instruction {
@@ -127,7 +138,8 @@ impl RawFrame<'_> {
         if reference & TAG_BITS == TAG_BITS { 0 } else { reference & !TAG_BITS }
     }
 
-    /// In bytes. It is 0 in a frame that has not started.
+    /// The current instruction's offset in the bytecode, in bytes. It is 0 in a frame that has not
+    /// started.
     pub fn offset(&self) -> u32 {
         let offset = match self.reader.layout.instruction {
             Instruction::Index { at } => 2 * i64::from(self.get::<i32>(at)),
@@ -138,6 +150,7 @@ impl RawFrame<'_> {
         u32::try_from(offset).unwrap_or(0)
     }
 
+    /// The source line of the current instruction, or 0 if it has none.
     pub fn line(&self) -> u32 {
         // SAFETY: the offset is within the live code object.
         let line = unsafe { (self.reader.line_of)(self.code() as _, self.offset() as c_int) };
@@ -171,7 +184,7 @@ impl RawFrame<'_> {
         offset
     }
 
-    /// The file and the function.
+    /// The names of the code's file and function, in that order.
     pub fn names(&self) -> [String; 2] {
         [0, 8].map(|after| {
             // SAFETY: both fields are exact, finished strings, which these two calls only read.

@@ -2,7 +2,7 @@
 
 use vramscope::track::{Function, roles};
 
-/// Folders, each without a final slash.
+/// The folders by which Python files are classified, each without a final slash.
 pub struct Folders {
     pub torch: String,
     /// vramscope's own Python files.
@@ -12,7 +12,8 @@ pub struct Folders {
 }
 
 impl Folders {
-    /// `None` for our own wrappers, and for the trampoline that CPython puts under `__init__`.
+    /// Classifies a function. Returns `None` for those that stacks leave out: our own wrappers, and
+    /// the trampoline that CPython puts under `__init__`.
     pub fn function(&self, file: String, name: String) -> Option<Function> {
         let is_hidden = file == "__init__" || roles::below(&file, &self.own).is_some();
         (!is_hidden).then(|| roles::python_function(file, name, Some(&self.torch), &self.libraries))

@@ -1,5 +1,5 @@
-//! The interpreter, if the process has one. The library's imports from it are weak (see `build.rs`),
-//! so in a C program they are null, and nothing may call them.
+//! The interpreter, if the process has one. The library's imports from it are weak (see
+//! `build.rs`), so in a C program they are null, and nothing may call them.
 
 use pyo3::prelude::*;
 use std::ffi::{c_int, c_void};
@@ -15,6 +15,7 @@ pub fn code() -> Option<usize> {
     unsafe { (&raw const IMPORT).read_volatile() }.map(|function| function as usize)
 }
 
+/// Whether the process has an interpreter that is initialised and not yet finalised.
 pub fn is_running() -> bool {
     // SAFETY: the function is present, and may be called at any time.
     code().is_some() && unsafe { pyo3::ffi::Py_IsInitialized() } != 0

@@ -2,6 +2,7 @@
 //!
 //! A minor release fixes these offsets. They are checked against the public API before use.
 
+/// How a frame stores its current instruction, in the field at offset `at`.
 #[derive(Clone, Copy)]
 pub enum Instruction {
     /// An `int` that counts two-byte units.
@@ -10,31 +11,35 @@ pub enum Instruction {
     Pointer { at: usize, bytecode: usize },
 }
 
+/// The byte offsets of fields in the structs of one CPython release.
 #[derive(Clone, Copy)]
 pub struct Layout {
     /// In the thread state: the current frame, or the C frame that has it at `in_c_frame`.
     pub top: usize,
     pub in_c_frame: Option<usize>,
-    /// In a frame.
+    /// In a frame, as are the next four: the calling frame.
     pub previous: usize,
     pub code: usize,
     pub instruction: Instruction,
     /// A byte that is at least [`SHIM_OWNER`] in the interpreter's own entry frames.
     pub owner: Option<usize>,
+    /// The first of the variables' slots.
     pub locals: usize,
-    /// In a code object. The function's name follows.
+    /// In a code object: the file's name. The function's name is the next field.
     pub filename: usize,
 }
 
+/// The lowest value of a frame's `owner` that marks an entry frame, which runs no Python function.
 pub const SHIM_OWNER: u8 = 3;
-/// From 3.14, references in a frame carry a tag here.
+/// The low bits in which, from 3.14, a reference in a frame carries a tag.
 pub const TAG_BITS: usize = 3;
-/// In a frame object of 3.11 or 3.12: the interpreter's frame.
+/// The offset, in a frame object of 3.11 or 3.12, of the pointer to the interpreter's frame.
 pub const FRAME_OF_OBJECT: usize = 24;
-/// In a type object.
+/// The offset of `tp_dealloc` in a type object.
 pub const DEALLOCATOR: usize = 48;
 
 impl Layout {
+    /// The layout of Python 3.`minor`, or `None` if it is unknown or pointers are not 64 bits wide.
     pub fn of(minor: u8) -> Option<Self> {
         let pointer = |bytecode| Instruction::Pointer { at: 56, bytecode };
         let recent = Self {

@@ -32,8 +32,9 @@ use std::time::{Duration, Instant};
 use vramscope::settings::Settings;
 use vramscope::track::{Caller, Context, Frame, Models};
 
+/// How this process's frames are read. [`start`] decides it once.
 struct Mode {
-    /// `None` where only the public API is safe.
+    /// The direct reader, or `None` where only CPython's public API is safe.
     reader: Option<Reader>,
     folders: Folders,
     /// The code of `Module.__call__`, whose first variable is the module. It is never freed.
@@ -43,13 +44,14 @@ struct Mode {
 }
 
 static MODE: OnceLock<Mode> = OnceLock::new();
-/// Shutdown frees the state of daemon threads under their feet, so reading stops before that.
+/// Whether reading has ended. The interpreter's shutdown frees the state of daemon threads while
+/// they still run, so reading stops before that.
 static STOPPED: AtomicBool = AtomicBool::new(false);
-/// Threads other than the main one that are reading.
+/// How many threads other than the main one are reading their frames.
 static READERS: AtomicUsize = AtomicUsize::new(0);
 static WANTS_NATIVE: AtomicBool = AtomicBool::new(false);
 
-/// To be called whenever the settings change.
+/// Takes over the `native_stacks` setting. Call it whenever the settings change.
 pub fn follow(settings: &Settings) {
     WANTS_NATIVE.store(settings.native_stacks, Relaxed);
 }
@@ -89,6 +91,7 @@ pub fn start(module_call: &Bound<'_, PyAny>, folders: Folders, allow_direct: boo
     mode.reader.is_some()
 }
 
+/// Whether the direct reader and the public API give the same functions and lines for this stack.
 fn agrees(py: Python<'_>, reader: &Reader, folders: &Folders) -> bool {
     let mut direct = Vec::new();
     // SAFETY: the GIL is held, so the interpreter is alive.
@@ -97,10 +100,11 @@ fn agrees(py: Python<'_>, reader: &Reader, folders: &Folders) -> bool {
     public::frames(py, folders).is_ok_and(|public| lines(public).eq(lines(direct)))
 }
 
-/// Ends all reading, for good.
+/// Ends all reading for good, and waits up to two seconds for the threads that are reading.
 pub fn stop(py: Python<'_>) {
     STOPPED.store(true, SeqCst);
-    // A reader may be queuing for a device that is stuck. It looks at the flag again afterwards.
+    // The wait is bounded because a reader may be queuing for a device that is stuck. Such a reader
+    // checks `STOPPED` again before it reads.
     let deadline = Instant::now() + Duration::from_secs(2);
     py.detach(|| {
         while READERS.load(SeqCst) > 0 && Instant::now() < deadline {
@@ -114,13 +118,14 @@ pub struct Paused {
     _guards: [Box<dyn Any>; 3],
 }
 
+/// Takes the locks of the stack and code caches, for a fork.
 pub fn pause() -> Paused {
     Paused {
         _guards: [Box::new(lock(&origin::STACKS)), Box::new(lock(&codes::CODES)), native::pause()],
     }
 }
 
-/// In a forked child, the forking thread is the main and only one.
+/// Resets the reader in a forked child, where the forking thread is the main and only one.
 pub fn forget_other_threads() {
     READERS.store(0, SeqCst);
     if let Some(mode) = MODE.get() {
@@ -128,14 +133,19 @@ pub fn forget_other_threads() {
     }
 }
 
-/// Leave to read this thread's frames: the interpreter stays up while it lasts.
+/// Permission to read this thread's frames. While one exists, [`stop`] holds back the interpreter's
+/// shutdown.
 struct Permit {
     mode: &'static Mode,
     thread: usize,
+    /// Whether it is counted in `READERS`. The main thread's is not, since that thread does the
+    /// shutdown.
     counted: bool,
 }
 
 impl Permit {
+    /// A permit for this thread state. `None` if it is 0, or if reading has not started or has
+    /// stopped.
     #[inline]
     fn new(thread: usize) -> Option<Self> {
         let mode = MODE.get().filter(|_| thread != 0)?;
@@ -156,34 +166,40 @@ impl Drop for Permit {
     }
 }
 
-/// Two different stacks share a fingerprint about once in 2^64.
+/// Mixes one word into a hash, by a folded multiplication. Two different stacks share a fingerprint
+/// about once in 2^64.
 #[inline]
 fn mix(hash: u64, word: u64) -> u64 {
     let product = u128::from(hash ^ word) * 0x9e37_79b9_7f4a_7c15;
     (product as u64) ^ (product >> 64) as u64
 }
 
-/// The calling thread, for the length of one call into this library.
+/// The calling thread's stack, valid for one call into this library. The direct reader hashes it at
+/// once, and resolves its frames only on demand.
 pub struct PythonCaller<'a> {
     fingerprint: u64,
     models: Models,
+    /// The stack that called `backward()`, if this thread is working for another's call.
     beneath: Option<&'a SavedStack>,
     permit: Option<Permit>,
-    /// Read in advance where that takes the GIL.
+    /// The frames from the public API. They are read in advance, because that takes the GIL.
     public_frames: Vec<Frame>,
     context: Context,
     native: Option<Native>,
 }
 
+/// The native part of a caller's stack.
 struct Native {
     stack: Arc<NativeStack>,
     from_adapter: bool,
-    /// Whether these are the job's own frames, in which its loops are looked for.
+    /// Whether no Python code is behind the call. Then these are the job's own frames, in which its
+    /// loops are looked for.
     is_whole_stack: bool,
 }
 
 impl<'a> PythonCaller<'a> {
-    /// For a call from the adapter.
+    /// Captures the stack of a call from the adapter, with native frames if the settings ask for
+    /// them.
     #[inline]
     pub fn capture(origin: Option<&'a Origin>, context: Context) -> Self {
         let mut caller = Self::python_only(origin, context);
@@ -193,6 +209,7 @@ impl<'a> PythonCaller<'a> {
         caller
     }
 
+    /// Adds native frames to the stack and to its fingerprint. `from_adapter` hides the adapter's.
     #[cold]
     pub fn add_native(&mut self, stack: Arc<NativeStack>, from_adapter: bool) {
         self.fingerprint = mix(self.fingerprint, stack.fingerprint);
@@ -211,11 +228,13 @@ impl<'a> PythonCaller<'a> {
         has_own || self.beneath.is_some() || !self.public_frames.is_empty()
     }
 
+    /// The native frames if their `is_whole_stack` equals `whole_stack`, and otherwise none.
     fn native_frames(&self, whole_stack: bool) -> Vec<Frame> {
         let native = self.native.as_ref().filter(|native| native.is_whole_stack == whole_stack);
         native.map(|native| native.stack.frames(native.from_adapter)).unwrap_or_default()
     }
 
+    /// Captures the Python stack alone. On an autograd thread it continues the stack of `origin`.
     #[inline]
     pub fn python_only(origin: Option<&'a Origin>, context: Context) -> Self {
         let thread = direct::thread_state();
@@ -246,6 +265,8 @@ impl<'a> PythonCaller<'a> {
         caller
     }
 
+    /// Hashes each frame's current instruction, and notes the outermost and innermost modules that
+    /// are being called.
     #[inline]
     fn hash_frames(&mut self, reader: &Reader, thread: usize, module_call: usize) {
         let (mut hash, mut models) = (self.fingerprint, Models::default());
@@ -314,7 +335,7 @@ pub fn is_side_thread() -> bool {
     thread != 0 && MODE.get().is_some_and(|mode| mode.main_thread.load(SeqCst) != thread)
 }
 
-/// Identifies the calling thread's stack.
+/// The hash of the calling thread's Python stack.
 pub fn fingerprint() -> u64 {
     PythonCaller::python_only(None, Context::default()).fingerprint
 }

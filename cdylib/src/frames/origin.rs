@@ -11,16 +11,22 @@ use vramscope::track::{Caller, Context, Frame, Models};
 
 const MAX_CACHED: usize = 1024;
 
+/// A resolved copy of a thread's stack, which other threads can use.
 pub struct SavedStack {
     pub fingerprint: u64,
     pub models: Models,
+    /// The frames, outermost first.
     pub frames: Arc<[Frame]>,
 }
 
+/// The frames of earlier origins, by fingerprint, so that each step need not resolve them again.
+/// The cache is emptied when it reaches `MAX_CACHED`.
 pub static STACKS: Mutex<FxHashMap<u64, Arc<[Frame]>>> =
     Mutex::new(FxHashMap::with_hasher(FxBuildHasher));
 
+/// One call of `backward()`: the thread that made it, and its stack.
 pub struct Origin {
+    /// The caller's Python thread state.
     thread: usize,
     stack: Arc<SavedStack>,
     /// What lies beneath `thread`'s own frames, if this backward pass is inside another.
@@ -28,6 +34,8 @@ pub struct Origin {
 }
 
 impl Origin {
+    /// Saves the calling thread's stack. `outer` is the backward pass that this one is inside, if
+    /// any.
     pub fn here(outer: Option<&Self>) -> Self {
         let caller = PythonCaller::python_only(outer, Context::default());
         let fingerprint = caller.fingerprint();
@@ -45,7 +53,8 @@ impl Origin {
         Self { thread, stack, beneath: outer.and_then(|outer| outer.beneath(thread)).cloned() }
     }
 
-    /// The stack to put beneath the frames of `thread`.
+    /// The stack to put beneath the frames of `thread`. The thread that called `backward()` still
+    /// has the saved frames on its own stack, so it gets only those of an outer pass.
     #[inline]
     pub(super) fn beneath(&self, thread: usize) -> Option<&Arc<SavedStack>> {
         if thread == self.thread { self.beneath.as_ref() } else { Some(&self.stack) }

@@ -8,7 +8,7 @@ use pyo3::{ffi, intern};
 use std::sync::Arc;
 use vramscope::track::Frame;
 
-/// Outermost first.
+/// The calling thread's Python frames, outermost first.
 pub fn frames(py: Python<'_>, folders: &Folders) -> PyResult<Vec<Frame>> {
     // SAFETY: the GIL is held, and the result is null or a borrowed frame object.
     let mut next = unsafe { Bound::from_borrowed_ptr_or_opt(py, ffi::PyEval_GetFrame().cast()) };

@@ -1,8 +1,9 @@
 //! Acting on a device's alerts, once it is unlocked.
 //!
 //! The search for holders needs the GIL, and the allocating thread may hold locks of PyTorch's that
-//! the GIL's owner is waiting for. So the main thread is asked to search between two bytecodes.
-//! If another Python thread allocated, the main one may be asleep, and a short-lived thread searches.
+//! the GIL's owner is waiting for. So the main thread is asked to search between two bytecodes. If
+//! another Python thread allocated, the main one may be asleep, so a short-lived thread searches
+//! instead.
 
 use crate::sync::{lock, spawn};
 use crate::{engine, frames};
@@ -14,16 +15,23 @@ use vramscope::device::{Alerts, News};
 use vramscope::render::text::render_alert;
 use vramscope::util::os::say;
 
+/// The Python function that searches for holders.
 static SEARCH: OnceLock<Py<PyAny>> = OnceLock::new();
+/// Whether a search has been asked for and has not yet begun.
 static DUE: AtomicBool = AtomicBool::new(false);
 static STOPPED: AtomicBool = AtomicBool::new(false);
+/// The latest short-lived search thread. Its lock also orders requests for a search against
+/// [`stop`].
 pub static SEARCHER: Mutex<Option<JoinHandle<()>>> = Mutex::new(None);
 
-/// `search` is called without arguments, and raises only what a signal handler does.
+/// Sets the Python function that searches for holders; only the first call counts. `search` is
+/// called without arguments, and must raise only what a signal handler raises.
 pub fn set_search(search: Py<PyAny>) {
     SEARCH.get_or_init(|| search);
 }
 
+/// Has the report written, prints the messages, and schedules a search for holders, as far as
+/// `alerts` asks for each. No device may be locked.
 #[cold]
 pub fn act(alerts: Alerts) {
     // First, so that whoever kills the job on reading a warning finds it in the report.
@@ -43,12 +51,13 @@ pub fn act(alerts: Alerts) {
             *searcher = spawn("vramscope", search).ok();
         }
     } else if !was_due {
-        // The interpreter is up until `stop` has had the lock.
+        // The interpreter is still up: its shutdown calls `stop` first, which needs this lock.
         DUE.store(frames::interpreter::on_main_thread(search_if_due), SeqCst);
     }
 }
 
-/// A KeyboardInterrupt that lands in the search is the job's, so it is passed on.
+/// Runs the search if one is due, then has the report written. An error, such as a
+/// KeyboardInterrupt that lands in the search, belongs to the job and is passed on.
 fn search_if_due(py: Python<'_>) -> PyResult<()> {
     match SEARCH.get().filter(|_| DUE.swap(false, SeqCst)) {
         Some(search) => {
@@ -60,7 +69,8 @@ fn search_if_due(py: Python<'_>) -> PyResult<()> {
     }
 }
 
-/// Lets a search finish, and allows no more: shutdown would kill its thread in mid-call.
+/// Finishes any search that is running or due, and allows no more. The interpreter's shutdown would
+/// kill a search thread in mid-call.
 pub fn stop(py: Python<'_>) {
     let searcher = {
         let mut searcher = lock(&SEARCHER);
@@ -71,7 +81,8 @@ pub fn stop(py: Python<'_>) {
     let _ = search_if_due(py);
 }
 
-/// A forked child has no such thread.
+/// Forgets the search thread and any request for a search in a forked child, which has no such
+/// thread to join.
 pub fn forget_searcher(searcher: &mut Option<JoinHandle<()>>) {
     std::mem::forget(searcher.take());
     DUE.store(false, SeqCst);

@@ -1,4 +1,5 @@
-//! A fork copies locks but not the threads that hold them, so every lock is taken first.
+//! The fork handlers. A fork copies locks but not the threads that hold them, so the forking thread
+//! takes every lock first, and releases them in both processes afterwards.
 
 use super::alerts;
 use crate::sync::{Mutex, MutexGuard, lock};
@@ -9,10 +10,11 @@ use std::cell::Cell;
 /// Takes some locks, and holds them until its result is dropped.
 type Pause = fn() -> Box<dyn Any>;
 
-/// Takes the locks of a higher layer. It is held across the fork, so that layer cannot begin to use
-/// them unnoticed.
+/// The function that takes the locks of a higher layer, the C interface. This mutex is held across
+/// the fork too, so that layer cannot begin to use its locks unnoticed.
 pub static HIGHER_LOCKS: Mutex<Option<Pause>> = Mutex::new(None);
 
+/// The guards that the forking thread holds from just before the fork until just after it.
 struct ForkLocks {
     engine: engine::Paused,
     _frames: frames::Paused,
@@ -24,6 +26,7 @@ thread_local! {
     static HELD: Cell<Option<ForkLocks>> = const { Cell::new(None) };
 }
 
+/// Installs the fork handlers. Call it once only, or a fork would take each lock twice.
 pub fn register() {
     system::around_fork(before, in_parent, in_child);
 }

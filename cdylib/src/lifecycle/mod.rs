@@ -1,5 +1,5 @@
-//! What both C interfaces do around the engine: start it, act on its alerts, and carry it across
-//! forks and panics.
+//! What the adapter's ABI and the C interface both do around the engine: start it, act on its
+//! alerts, and carry it across forks and panics.
 
 pub mod alerts;
 pub mod fork;
@@ -11,12 +11,12 @@ use vramscope::device::Device;
 use vramscope::pool::{PoolError, TieBreak};
 use vramscope::track::Signal;
 
-/// As [`engine::start`]. From then on, a fork is safe.
+/// Starts the engine as [`engine::start`] does, and installs the fork handlers the first time.
 pub fn start(cuda_devices: Option<u32>, tie_break: TieBreak) -> Result<(), PoolError> {
     engine::start(cuda_devices, tie_break).map(|is_first| _ = is_first.then(fork::register))
 }
 
-/// Passes a signal to every device, now or when there are some.
+/// Passes a signal to every device. If there are none yet, it is kept until there are.
 pub fn signal(signal: Signal) {
     if !engine::keep_early_signal(&signal) {
         for mut device in engine::each_device() {
@@ -26,7 +26,7 @@ pub fn signal(signal: Signal) {
     }
 }
 
-/// Unlocks a device, then does what its latest calls left to be done.
+/// Unlocks a device, then acts on the alerts that its latest calls raised.
 #[inline]
 fn unlock(mut device: MutexGuard<'_, Device>) {
     if let Some(alerts) = device.take_alerts() {

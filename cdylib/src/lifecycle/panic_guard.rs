@@ -1,4 +1,5 @@
-//! Keeping a panic on the way to the tracker, or after it, from failing an allocation.
+//! Keeping a panic in the reading of a stack, or in the handling of alerts, from failing an
+//! allocation.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::MutexGuard;
@@ -28,8 +29,9 @@ impl Caller for Unreadable {
     }
 }
 
-/// `usual` reads the stack and then allocates. From its first panic on, `blind` allocates instead.
-/// If the panic was the pool's, `blind` finds the device broken.
+/// Allocates with `usual`, which reads the stack first. Once that has panicked, this call and all
+/// later ones use `blind`, which reads no stack. If the panic was the pool's, `blind` finds the
+/// device broken.
 #[inline]
 pub fn allocating<S, T>(
     state: &mut S,
@@ -46,7 +48,7 @@ pub fn allocating<S, T>(
     blind(state)
 }
 
-/// As [`super::unlock`], for a caller that holds a block which it must hand on.
+/// As [`super::unlock`], but it swallows any panic, because the caller has a block to hand on.
 #[inline]
 pub fn unlock(device: MutexGuard<'_, Device>) {
     let _ = catch_unwind(AssertUnwindSafe(|| super::unlock(device)));

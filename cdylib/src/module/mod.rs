@@ -26,6 +26,7 @@ fn raise(error: SettingsError) -> PyErr {
     Error::new_err(error.0)
 }
 
+/// Builds a holder from what Python's search found. A `kind` that is not known becomes `Unknown`.
 fn holder(kind: &str, path: OsString, advice: String) -> Holder {
     let kind = serde_json::from_value(kind.into()).unwrap_or(HolderKind::Unknown);
     Holder { kind, path: path.to_string_lossy().into_owned(), advice }
@@ -50,18 +51,24 @@ mod _native {
         module.add("ADAPTER", sources::SOURCES.to_vec())
     }
 
+    /// Runs the `vramscope` command, and returns its exit status.
     #[pyfunction]
     fn main(arguments: Vec<OsString>, python: PathBuf) -> i32 {
         let library = frames::Object::own().map(|own| own.path);
         vramscope_cli::main(arguments, &vramscope_cli::Installation { python, library })
     }
 
+    /// Quotes a setting's value, if need be, so that it is read back unchanged.
     #[pyfunction]
     fn quote(value: &str) -> String {
         settings::quote(value)
     }
 
-    /// Reads the settings. Returns the name of the run, or `None` if vramscope is not asked for.
+    /// Reads the settings. Returns the environment variable that names the run and its value, or
+    /// `None` if vramscope is not asked for.
+    ///
+    /// `at_start` has the values of `VARIABLES` when Python started, and `asked` is what the job
+    /// passed to `install`.
     #[pyfunction]
     fn configure(
         at_start: Vec<Option<String>>,
@@ -85,12 +92,13 @@ mod _native {
         Ok(settings.for_pytorch())
     }
 
+    /// Whether these allocator settings choose a backend other than vramscope.
     #[pyfunction]
     fn names_another_backend(text: &str) -> bool {
         settings::backend(text).is_ok_and(|name| name.is_some_and(|name| name != settings::BACKEND))
     }
 
-    /// As `vramscope_configure`.
+    /// Changes the settings of the C interface, as `vramscope_configure` does.
     #[pyfunction]
     fn configure_plain(text: &str) -> PyResult<()> {
         c_api::start::configure(text).map_err(raise)
@@ -101,16 +109,21 @@ mod _native {
         engine::each_device().any(|device| device.is_used())
     }
 
+    /// The count of calls to the CUDA driver. They are counted only if this is first called before
+    /// vramscope starts.
     #[pyfunction]
     fn driver_calls() -> u64 {
         engine::driver_calls().load(std::sync::atomic::Ordering::Relaxed)
     }
 
+    /// The variables to set so that PyTorch sees only its own keys, and child processes see all.
     #[pyfunction]
     fn environment() -> Vec<(&'static str, String)> {
         engine::settings().map(|settings| settings::environment(&settings)).unwrap_or_default()
     }
 
+    /// Whether vramscope is to serve CUDA tensors rather than CPU ones. It raises if the C
+    /// interface has already started on the other driver.
     #[pyfunction]
     fn uses_cuda(built_with_cuda: bool, python: PathBuf) -> PyResult<bool> {
         let settings = engine::settings().unwrap_or_default();
@@ -124,6 +137,8 @@ mod _native {
         Ok(cuda)
     }
 
+    /// Gives allocations Python stacks from now on. Returns whether frames are read directly,
+    /// without the GIL, which `direct` allows.
     #[pyfunction]
     fn start_reading_frames(
         module_call: &Bound<'_, PyAny>,
@@ -166,7 +181,8 @@ mod _native {
         alerts::set_search(search);
     }
 
-    /// The device, the site, a sample of its addresses, and whether it ran in grad mode.
+    /// The sites whose holders are worth a search. Each has its device, its number, a sample of its
+    /// addresses, and whether it ran in grad mode.
     #[pyfunction]
     fn suspects() -> Vec<(i32, u32, Vec<u64>, bool)> {
         let of_device =
@@ -177,6 +193,7 @@ mod _native {
             .collect()
     }
 
+    /// Records what the search found to hold a suspect's blocks.
     #[pyfunction]
     fn set_holder(device: i32, site: u32, kind: &str, path: OsString, advice: String) {
         if let Ok(mut device) = engine::device(device) {
@@ -199,11 +216,13 @@ mod _native {
         lifecycle::signal(Signal::Phase(name));
     }
 
+    /// Signals that a variable that counts epochs was seen, and whether it has changed.
     #[pyfunction]
     fn epoch_counter(changed: bool) {
         lifecycle::signal(Signal::EpochCounter { changed });
     }
 
+    /// Signals that a pass over a data loader began. `place` is a hash of the calling stack.
     #[pyfunction]
     fn loader_pass(place: i64) {
         lifecycle::signal(Signal::LoaderPass(place as u64));
@@ -219,17 +238,18 @@ mod _native {
         engine::keep_no_report();
     }
 
-    /// The report as it stands, as JSON.
+    /// The report as it stands, as JSON, or `None` if this process has not allocated.
     #[pyfunction]
     fn report() -> Option<String> {
         serde_json::to_string(&engine::current_report()?).ok()
     }
 
+    /// Ends the searches and the reading of frames, then writes and prints the last report.
     #[pyfunction]
     fn finish(py: Python<'_>) {
         alerts::stop(py);
         frames::stop(py);
-        // The panic hook has said what went wrong, and the job's exit must stay its own.
+        // The panic hook prints any fault, which must not change how the job exits.
         let _ = std::panic::catch_unwind(engine::finish);
     }
 }

@@ -10,6 +10,7 @@ use vramscope::load::{self, Choice, Fault, ReadError, RunReader};
 use vramscope::render::text::{Style, View, printable};
 use vramscope::report::{Process, Report};
 
+/// Serialises a report. A failure becomes `vramscope.Error`.
 pub fn to_json(report: &Report) -> PyResult<String> {
     serde_json::to_string(report).map_err(|error| Error::new_err(error.to_string()))
 }
@@ -27,7 +28,8 @@ pub fn empty_report() -> PyResult<String> {
 
 /// Has the next search cover the sites of the present findings. Returns whether there are any.
 ///
-/// Where most of the blocks have gone, an earlier search knows better.
+/// A site that has since freed half of those bytes or more is left out, because an earlier search
+/// saw more of its blocks.
 #[pyfunction]
 pub fn suspect_findings() -> bool {
     let Some(report) = engine::current_report() else { return false };
@@ -56,6 +58,8 @@ pub fn render_text(json: &str) -> PyResult<String> {
     Ok(text.trim_end().into())
 }
 
+/// The HTML page of a report. `preface` has sentences about what the report itself cannot know,
+/// such as the other ranks.
 #[pyfunction]
 pub fn render_page(json: &str, preface: Vec<String>) -> PyResult<String> {
     Ok(vramscope::render::html::render(&from_json(json)?, &preface))
@@ -64,15 +68,19 @@ pub fn render_page(json: &str, preface: Vec<String>) -> PyResult<String> {
 /// What `vramscope report` makes of a path.
 #[derive(IntoPyObject)]
 pub struct Opened {
-    /// With every field of today's, and as `--json` prints it.
+    /// The report, with every field of the current format.
     json: String,
+    /// The report as `--json` prints it.
     printed_json: String,
     text: String,
     preface: Vec<String>,
+    /// The file of the process that is shown.
     path: OsString,
+    /// The file of each process of the run.
     members: Vec<OsString>,
 }
 
+/// Reads a run's folder, a report, a trace or a snapshot, with the GIL released.
 #[pyfunction]
 pub fn open_report(py: Python<'_>, path: PathBuf) -> PyResult<Opened> {
     let view = py.detach(|| view(&path));

@@ -12,16 +12,21 @@ use vramscope::guard::{self, Claim, Claims, GuardHooks, SiteKey, Wanted};
 use vramscope::report::Process;
 use vramscope::track::{Context, Stacks};
 
-/// Frames are read with the device locked, so not where that takes the GIL.
+/// Whether frames can be read without the GIL. A scope reads them with the device locked, so
+/// otherwise it does not read them at all.
 pub static READS_DIRECTLY: AtomicBool = AtomicBool::new(false);
+/// Whether Python's garbage collector is running.
 static COLLECTING: AtomicBool = AtomicBool::new(false);
+/// The Python function that searches for the holders of whatever is growing in an open scope.
 static PEEK: OnceLock<Py<PyAny>> = OnceLock::new();
+/// How many scopes have been opened, which is the next one's id.
 static OPENED: AtomicU64 = AtomicU64::new(0);
 
 const HOOKS: GuardHooks =
     GuardHooks { locate, is_collecting: || COLLECTING.load(Relaxed), ask_for_holders };
 
-/// What a library makes while it is imported is not the scope's doing.
+/// The site key of the allocation under way, or the default key if frames cannot be read. `None`
+/// ignores the block: what a library makes while it is imported is not the scope's doing.
 fn locate(stacks: &mut Stacks) -> Option<SiteKey> {
     if !READS_DIRECTLY.load(Relaxed) {
         return Some(SiteKey::default());
@@ -37,12 +42,13 @@ fn ask_for_holders() {
     }
 }
 
-/// For `gc.callbacks`.
+/// Notes that a garbage collection starts or stops. It is meant for `gc.callbacks`.
 #[pyfunction]
 pub fn note_collection(phase: &str, _details: &Bound<'_, PyAny>) {
     COLLECTING.store(phase == "start", Relaxed);
 }
 
+/// Parses the claim that Python gives by name for each block's address.
 fn claims(named: HashMap<u64, String>) -> Claims {
     let claim = |name: &str| match name {
         "state" => Claim::State,
@@ -54,7 +60,7 @@ fn claims(named: HashMap<u64, String>) -> Claims {
     named.into_iter().map(|(address, name)| (address, claim(&name))).collect()
 }
 
-/// The same stretch of the job, on every device.
+/// The stretch of the job that one `no_leaks` watches. It has the same id on every device.
 #[pyclass(frozen)]
 pub struct Scope(u64);
 
@@ -64,7 +70,8 @@ fn untracked() -> PyErr {
 
 #[pymethods]
 impl Scope {
-    /// The main thread calls the first `peek` while something grows.
+    /// Opens a scope. While something grows in it, the main thread calls `peek`; only the first
+    /// scope's `peek` is kept.
     #[new]
     fn new(peek: Py<PyAny>) -> PyResult<Self> {
         if !engine::is_started() {
@@ -76,11 +83,15 @@ impl Scope {
         Ok(Self(id))
     }
 
+    /// The live blocks that were allocated in the scope. For each site, it gives the lines of
+    /// `file` on its stack, and the addresses.
     fn blocks(&self, file: OsString) -> Vec<(Vec<u32>, Vec<u64>)> {
         let file = file.to_string_lossy();
         engine::each_device().flat_map(|mut device| device.born_in_scope(self.0, &file)).collect()
     }
 
+    /// The groups of blocks whose holders are worth a search, each with its device: those that leak
+    /// given the claims in `named`, or without claims, those that are growing.
     fn suspects(&self, named: Option<HashMap<u64, String>>) -> Vec<(i32, Wanted)> {
         let claims = named.map(claims);
         let of_device = |index| {
@@ -91,6 +102,7 @@ impl Scope {
         (0..engine::device_count()).flat_map(of_device).collect()
     }
 
+    /// Records a group's holder. `words` are its kind, its path and the advice.
     fn set_holder(&self, device: i32, group: guard::Group, words: (String, OsString, String)) {
         if let Ok(mut device) = engine::device(device) {
             device.set_scope_holder(self.0, group, holder(&words.0, words.1, words.2));
@@ -111,7 +123,7 @@ impl Scope {
         guard::report(process, findings).as_ref().map(super::reports::to_json).transpose()
     }
 
-    /// Returns how many allocations it saw.
+    /// Closes the scope, and returns how many allocations it saw.
     fn close(&self) -> u64 {
         engine::each_device().map(|mut device| device.close_scope(self.0)).sum()
     }

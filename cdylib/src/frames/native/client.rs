@@ -1,5 +1,6 @@
-//! Who is calling `vramscope_malloc`. Its signature is PyTorch's and cannot say, yet each caller
-//! needs its own kind of free and its own kind of failure.
+//! Recognising the caller of `vramscope_malloc` from the native stack. The function's signature is
+//! PyTorch's and does not identify the caller, yet each needs its own kind of free and its own kind
+//! of failure.
 
 use super::objects::Object;
 use super::symbols::Location;
@@ -8,20 +9,22 @@ use std::sync::Arc;
 
 const WRAPPER: &str = "torch::cuda::CUDAPluggableAllocator::CUDAPluggableAllocator::";
 
+/// Who is calling `vramscope_malloc`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Client {
     /// Code that was written for `vramscope.h`. PyTorch may have called that code.
     Program { under_pytorch: bool },
-    /// `CUDAPluggableAllocator` as the process's allocator, with or without other code in between.
+    /// `CUDAPluggableAllocator` as the process's allocator. The call is `direct` if nothing but
+    /// `std::` functions lies between it and this library.
     Wrapper { direct: bool },
     /// PyTorch's own allocator, which wants a segment for a `MemPool`.
     MemPool,
-    /// vramscope, for a `MemPool` likewise. It may hold a device's lock.
+    /// vramscope itself, which wants a segment for a `MemPool`. It may hold a device's lock.
     Itself,
 }
 
 impl Client {
-    /// `locations` is innermost first.
+    /// Classifies a native stack, given innermost first, by the libraries and functions on it.
     pub(super) fn of(locations: &[Arc<Location>]) -> Self {
         if locations.is_empty() {
             return Self::safest();
@@ -43,7 +46,8 @@ impl Client {
         }
     }
 
-    /// For a stack that cannot be read.
+    /// The client to assume when the stack cannot be read: the wrapper if PyTorch's CUDA library is
+    /// loaded, and otherwise a program.
     pub(super) fn safest() -> Self {
         if system::is_loaded(c"libtorch_cuda.so") {
             Self::Wrapper { direct: false }

@@ -22,22 +22,27 @@ use vramscope::track::Frame;
 const MAX_DEPTH: usize = 256;
 const MAX_CACHED: usize = 1 << 14;
 
+/// A symbolised native stack, shared by all the calls that have the same return addresses.
 pub struct NativeStack {
+    /// The hash of the return addresses.
     pub fingerprint: u64,
     pub client: Client,
-    /// Innermost first.
+    /// One for each return address, innermost first.
     locations: Vec<Arc<Location>>,
 }
 
+/// The known stacks, by fingerprint. The cache is emptied when it reaches `MAX_CACHED`.
 static STACKS: Mutex<FxHashMap<u64, Arc<NativeStack>>> =
     Mutex::new(FxHashMap::with_hasher(FxBuildHasher));
 
+/// Takes this module's locks for a fork, and holds them until the result is dropped.
 pub(super) fn pause() -> Box<dyn Any> {
     Box::new((lock(&STACKS), lock(&symbols::LOCATIONS)))
 }
 
 impl NativeStack {
-    /// A fault here gives an empty stack, since it must not fail the allocation.
+    /// The calling thread's stack. A panic gives an empty one, since it must not fail the
+    /// allocation.
     pub fn here() -> Arc<Self> {
         std::panic::catch_unwind(Self::read).unwrap_or_else(|_| {
             Arc::new(Self { fingerprint: 0, client: Client::safest(), locations: Vec::new() })
@@ -59,7 +64,8 @@ impl NativeStack {
         stacks.entry(fingerprint).or_insert(stack).clone()
     }
 
-    /// Outermost first. With `from_adapter`, the library that made the call is left out.
+    /// The stack's frames, outermost first. With `from_adapter`, those of the library that made the
+    /// call are left out.
     pub fn frames(&self, from_adapter: bool) -> Vec<Frame> {
         let start = |location: &Location| location.object.as_ref().map(|at| at.addresses.start);
         let adapter = self.locations.first().filter(|_| from_adapter).map(|first| start(first));
@@ -68,14 +74,16 @@ impl NativeStack {
     }
 }
 
-/// Innermost first, without this library's innermost frames.
+/// Unwinds the stack as far as the interpreter. The addresses are innermost first, without this
+/// library's innermost frames.
 fn return_addresses() -> Vec<usize> {
     static CODE: OnceLock<[Range<usize>; 2]> = OnceLock::new();
     let [own, python] = CODE.get_or_init(|| {
         [Object::own(), interpreter::code().and_then(Object::at)]
             .map(|object| object.map(|object| object.addresses).unwrap_or_default())
     });
-    // A program may have the interpreter linked into it, and threads that never enter that.
+    // The interpreter may be linked into the executable, whose other code then shares its address
+    // range. So only a Python thread stops there.
     let in_python = direct::thread_state() != 0;
     let mut addresses = Vec::with_capacity(64);
     let visit = |frame: &backtrace::Frame| {

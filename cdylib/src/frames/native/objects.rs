@@ -5,13 +5,17 @@ use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
+/// A loaded ELF object: the executable or a shared library.
 pub struct Object {
     pub path: PathBuf,
+    /// Whether it is the executable.
     pub is_program: bool,
+    /// From the start of its first loaded segment to the end of its last.
     pub addresses: Range<usize>,
 }
 
 impl Object {
+    /// The object that is loaded at `address`, if any.
     pub fn at(address: usize) -> Option<Self> {
         let mut search: Search = (address, None);
         // SAFETY: `visit` gets the pointer back, as the type that it is, before the call returns.
@@ -28,13 +32,17 @@ impl Object {
         Self::at(visit as *const () as usize)
     }
 
+    /// Whether its file name, without the folder, starts with `prefix`.
     pub fn is_named(&self, prefix: &str) -> bool {
         self.path.file_name().is_some_and(|name| name.as_bytes().starts_with(prefix.as_bytes()))
     }
 }
 
+/// The address to look for, and the object once it is found.
 type Search = (usize, Option<Object>);
 
+/// The callback of `dl_iterate_phdr`. It ends the iteration, by returning 1, at the object that has
+/// the address.
 unsafe extern "C" fn visit(info: *mut libc::dl_phdr_info, _: usize, search: *mut c_void) -> c_int {
     // SAFETY: the loader passes a valid description, and `search` is the one from `Object::at`.
     let (info, (address, found)) = unsafe { (&*info, &mut *search.cast::<Search>()) };

@@ -1,4 +1,4 @@
-//! From a return address to functions and source lines.
+//! Symbolisation: from a return address to functions and source lines, cached by address.
 
 use super::objects::Object;
 use crate::sync::lock;
@@ -7,13 +7,15 @@ use std::ffi::CStr;
 use std::sync::{Arc, Mutex};
 use vramscope::track::{Frame, Function, Role, roles};
 
+/// What one return address stands for.
 pub struct Location {
     pub object: Option<Object>,
-    /// Innermost first: more than one where calls were inlined. Never empty.
+    /// The functions there, innermost first: more than one where calls were inlined. Never empty.
     pub frames: Vec<Frame>,
 }
 
-/// It is also held while the `backtrace` crate holds its own lock, so that a fork waits for that.
+/// The known locations, by return address. This lock is also held while the `backtrace` crate holds
+/// its own, so that a fork waits for that one too.
 pub static LOCATIONS: Mutex<FxHashMap<usize, Arc<Location>>> =
     Mutex::new(FxHashMap::with_hasher(FxBuildHasher));
 
@@ -23,6 +25,7 @@ struct Symbol {
     source: Option<(String, u32)>,
 }
 
+/// Symbolises a return address. It may wait for the dynamic loader, so no lock may be held.
 pub fn locate(address: usize) -> Arc<Location> {
     let mut symbols = Vec::new();
     {
@@ -45,8 +48,9 @@ pub fn locate(address: usize) -> Arc<Location> {
     lock(&LOCATIONS).entry(address).or_insert(location).clone()
 }
 
-/// `backtrace` knows only the libraries that were loaded when it was first asked. This waits for
-/// any `dlopen` that is under way, so no lock may be held.
+/// The name that `dladdr` gives a return address. It is the fallback for `backtrace`, which knows
+/// only the libraries that were loaded when it was first asked. This waits for any `dlopen` that is
+/// under way, so no lock may be held.
 fn exported_name(address: usize) -> Option<String> {
     // SAFETY: a description of null pointers is valid. The name that `dladdr` stores is null or a
     // C string in a library that is on this thread's stack, and so stays loaded.
@@ -71,7 +75,8 @@ fn frame(Symbol { name, source }: Symbol, address: usize, object: Option<&Object
     }
 }
 
-/// Demangled, without parameters or template arguments, which in PyTorch run to kilobytes.
+/// Demangles a name, and drops its parameters and template arguments, which in PyTorch run to
+/// kilobytes.
 fn readable(name: &[u8]) -> String {
     let options = cpp_demangle::DemangleOptions::new().no_params().no_return_type();
     let parsing = cpp_demangle::ParseOptions::default().recursion_limit(128);
