@@ -20,7 +20,7 @@ inline constexpr c10::DebugInfoKind kOriginKind{&kOriginName};
 inline constexpr c10::DebugInfoKind kOriginKind{0x76};
 #endif
 
-// Spares allocations outside a backward pass the look at thread-local state.
+// How many origins exist. While there are none, allocations skip the look at thread-local state.
 inline std::atomic<int> origins = 0;
 
 struct OriginInfo final : c10::DebugInfoBase {

@@ -1,4 +1,4 @@
-// Taking and returning blocks, with the notice that PyTorch's observers get of it.
+// Allocating and freeing blocks, and notifying PyTorch's profiler and observers of it.
 #pragma once
 
 #include <c10/core/GradMode.h>
@@ -63,9 +63,9 @@ inline void* take_block(DeviceIndex device, size_t size, cudaStream_t stream, vo
   return trace_allocation(block.address);
 }
 
-// With the cache switched off, memory comes straight from the runtime, for tools that check it.
-// A raw pointer carries no deleter, and the cache may be switched while it lives. So these are
-// listed: cudaFree of any other address could take a whole segment from under the cache.
+// With the cache switched off, memory comes straight from the runtime, for tools that check it. A
+// raw pointer carries no deleter, and the cache may be switched on or off while it lives. So these
+// addresses are listed: cudaFree of any other could take a whole segment from under the cache.
 class Uncached {
  public:
   void* take(size_t size) {

@@ -36,7 +36,8 @@ struct Labels {
 };
 inline thread_local Labels labels;
 
-// Offers the notes of one call the caller's context. Gathering may take the GIL, so it comes first.
+// Gathers the caller's context, for the notes that are made during one call. Gathering may take the
+// GIL, so it is done before the library takes any lock.
 class Gathered {
  public:
   explicit Gathered(RecordContext from) {

@@ -29,7 +29,7 @@ inline OwnAllocator convert(PoolAllocator allocator) {
       } catch (const c10::OutOfMemoryError&) {
         *address = nullptr;
       }
-      // Or the refusal that it met would be blamed on the next kernel.
+      // Clears CUDA's error, or the failed allocation would be blamed on the next kernel.
       if (!*address) (void)cudaGetLastError();
     });
   };

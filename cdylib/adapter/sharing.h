@@ -1,4 +1,4 @@
-// Other processes and other devices.
+// Sharing memory with other processes (CUDA IPC) and with peer devices.
 #pragma once
 
 #include <c10/cuda/CUDAGuard.h>
@@ -20,7 +20,8 @@ class Sharing : public Pools {
   std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
     void* address = nullptr;
     call(vramscope_private_open_import, c10::cuda::current_device(), handle.data(), handle.size(), &address);
-    // A deleter cannot throw. Closing fails twice only in a dead context, whose next call says so.
+    // A deleter cannot throw. The library tries twice to close, and both tries fail only in a dead
+    // context, whose next call reports the error.
     return {address, [handle](void*) {
               Message message;
               vramscope_private_close_import(handle.data(), handle.size(), &message);

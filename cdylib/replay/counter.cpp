@@ -1,5 +1,6 @@
 // Preloaded, this counts the successful calls by which PyTorch's allocator makes, releases, maps,
-// unmaps or grants access to memory. `Counted` does the same for vramscope's.
+// unmaps or grants access to memory. `Counted`, in src/driver/counted.rs, does the same for
+// vramscope's.
 #include <dlfcn.h>
 
 #include <atomic>

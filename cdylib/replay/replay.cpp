@@ -12,7 +12,7 @@ namespace {
 
 namespace cache = c10::cuda::CUDACachingAllocator;
 
-// As `encode` in cli/bench/gpu.rs.
+// One operation, laid out as `encode` in cli/src/bench/gpu.rs writes it.
 struct Op {
   enum : uint16_t { Allocate, Free, RecordStream, EmptyCache, EnterPool, LeavePool, ReleasePool, EndStep } kind;
   uint16_t stream;

@@ -1,4 +1,4 @@
-"""The Python side of the plain route: `vramscope_malloc` under PyTorch's stock wrapper."""
+"""The Python side of the C interface: `vramscope_malloc` under PyTorch's stock wrapper."""
 
 import atexit
 import ctypes
@@ -58,7 +58,7 @@ def adopt(library: str, is_current: bool) -> None:
 
 
 def _connect(wrapper: Any) -> None:
-    """The wrapper silently ignores each of these calls unless it is given a function for it."""
+    """Gives the wrapper our functions for three calls that it would otherwise silently ignore."""
     library = ctypes.CDLL(library_path())
     for setter, function in [
         (wrapper.set_record_stream_fn, library.vramscope_record_stream),

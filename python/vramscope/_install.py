@@ -40,7 +40,7 @@ def install(settings: str = "", **keys: object) -> None:
 
 
 def require(keeps_report: bool = True) -> None:
-    """Has vramscope see every tensor from now on, or raises. Children are left as they were."""
+    """Has vramscope see every tensor from now on, or raises. Child processes are not affected."""
     _import_torch()
     if not is_running():
         before = dict(os.environ)
@@ -60,7 +60,7 @@ def _withdraw(before: dict[str, str]) -> None:
 
 
 def is_running() -> bool:
-    """Also under `pluggable_allocator`, once that has served a tensor."""
+    """Whether vramscope is on. Under `pluggable_allocator`, it is from the first tensor on."""
     return _attached or _native.has_allocated()
 
 

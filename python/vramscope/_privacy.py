@@ -13,13 +13,15 @@ import sys
 _WORD = r"(?:[A-Z]?[a-z]+(?:[A-Z][a-z]{2,})*|[A-Z]+)?(?:[0-9]{1,3}[a-z]?)?"
 _NAME = re.compile(rf"{_WORD}(?:[_./-]{_WORD})*")
 _LONGEST_NAME = 48
+# The shortest text that counts as given from outside: as a part of a value, and as a whole one.
 # Shorter text is part of some path or option by chance.
 _TELLING = 8
 _TELLING_ALONE = 4
 
 
 def _from_outside() -> set[str]:
-    """As the process got them, since jobs remove secrets that they have read."""
+    """The arguments and the environment's values, including those that the process started with,
+    since jobs remove secrets that they have read."""
     given = {*sys.orig_argv[1:], *os.environ.values()}
     with contextlib.suppress(OSError), open("/proc/self/environ", "rb") as variables:
         given.update(os.fsdecode(it).partition("=")[2] for it in variables.read().split(b"\0"))
@@ -43,7 +45,8 @@ def may_show_key(key: str) -> bool:
 
 
 def may_show_attribute(name: str) -> bool:
-    """Nearly all are written in the code, so one reason to doubt it is not enough."""
+    """Nearly all attributes are written in the code, so an identifier is hidden only if it does
+    not read like a name and was also given from outside."""
     return name.isidentifier() and (_is_name(name) or not _was_given(name))
 
 

@@ -1,4 +1,7 @@
-"""What differs between releases of PyTorch in Python. For C++, see `adapter/versions.h`."""
+"""What differs between releases of PyTorch in Python.
+
+For C++, see `cdylib/adapter/versions.h`.
+"""
 
 import contextlib
 import ctypes
@@ -14,7 +17,8 @@ _capsule = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(
 
 
 def _read_saved(saved: object) -> tuple[object, object]:
-    """These releases only offer to unpack a saved tensor, which can run the job's code.
+    """Reads a saved tensor directly, on releases that only offer to unpack it, which can run the
+    job's code.
 
     pybind11 keeps the address of the `SavedVariable` right after the object's header, and its first
     member is the tensor. That is undefined once released, or if a hook has packed it. Only a

@@ -52,7 +52,8 @@ def _is_guarded(item: pytest.Item) -> bool:
 
 
 def _install(config: pytest.Config) -> None:
-    """Before a fixture or a module starts CUDA. If it fails, each guarded test will say why."""
+    """Installs vramscope before a fixture or a module starts CUDA. If that fails, each guarded
+    test will say why."""
     import vramscope
 
     if not config.getoption("collectonly"):
@@ -62,7 +63,7 @@ def _install(config: pytest.Config) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collectstart(collector: pytest.Collector) -> None:
-    """Under xdist, only the workers collect."""
+    """Installs as collection starts, because under xdist only the workers collect."""
     if isinstance(collector, pytest.Session) and _guards_all(collector.config):
         _install(collector.config)
 

@@ -51,7 +51,8 @@ def require_cuda() -> None:
 
 
 def _cuda_headers() -> list[Path]:
-    """NVIDIA's wheels, Triton's copy (the wheels lack crt/), conda, then a toolkit."""
+    """The folders of the CUDA headers. It looks in NVIDIA's wheels, Triton's copy (the wheels lack
+    crt/), conda, then a toolkit."""
     major = torch.version.cuda.split(".")[0]
     packages = [f"nvidia/cu{major}", "nvidia/cuda_runtime", "triton/backends/nvidia"]
     roots = [str(_TORCH.parent), *sys.path]
@@ -72,7 +73,7 @@ def _cuda_headers() -> list[Path]:
 
 
 def compile_command(cuda: bool) -> list[str]:
-    """All but the source, the output and the libraries."""
+    """The compiler's command line, without the source, the output and the libraries."""
     headers = [_TORCH / "include", Path(sys.prefix, "include"), *(_cuda_headers() if cuda else [])]
     major, minor = _version()
     return [
@@ -111,7 +112,8 @@ def _build(kind: str, target: Path) -> None:
 
 @functools.cache
 def _pytorch_build() -> object:
-    """Builds that share a version and a commit can still differ in their options."""
+    """Identifies this build of PyTorch. It includes checksums, since builds that share a version
+    and a commit can still differ in their options."""
     cores = [_TORCH / "lib" / name for name in ("libc10.so", "libc10_cuda.so")]
     sums = [hashlib.sha256(core.read_bytes()).hexdigest() for core in cores if core.exists()]
     return torch.version.git_version, torch.version.cuda, sums

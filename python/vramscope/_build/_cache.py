@@ -48,8 +48,8 @@ def _caches() -> Iterator[Path]:
 
 
 def _weak_point(folder: Path) -> Path | None:
-    """Whoever can add to site-packages can already replace the package, so what is there need only
-    be as safe as that."""
+    """The path by which other users could change the folder, if any. Whoever can add to
+    site-packages can already replace the package, so what is there need only be as safe as that."""
     if folder not in (BUNDLED, _SHARED):
         return _trust.weak_point(folder)
     if folder.is_symlink() and not _PACKAGE.is_symlink():
@@ -68,7 +68,7 @@ def _may_load(path: Path) -> bool:
 
 
 def _make(folder: Path, mode: int) -> None:
-    """With its parents, whatever the umask."""
+    """Creates the folder and its missing parents with this mode, whatever the umask."""
     for missing in reversed([at for at in (folder, *folder.parents) if not os.path.lexists(at)]):
         with contextlib.suppress(FileExistsError):
             missing.mkdir(mode)
@@ -144,7 +144,7 @@ def _fetch_in(folder: Path, key: str, build: Build) -> Path:
 
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    """Where there is no lock to be had every rank builds, which is slower but as safe."""
+    """Holds a file lock if it can. Without one every rank builds, which is slower but as safe."""
     with contextlib.ExitStack() as closing:
         with contextlib.suppress(OSError):
             lock = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)

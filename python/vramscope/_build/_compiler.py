@@ -31,7 +31,7 @@ def extra_flags() -> list[str]:
 
 
 def digest(inputs: object, portable: bool = False) -> str:
-    """Names what these inputs compile to with these flags: here, or for any glibc."""
+    """A hash of the inputs, flags and platform. With `portable`, glibc's version is left out."""
     platform = (os.uname().machine, portable or os.confstr("CS_GNU_LIBC_VERSION"))
     return hashlib.sha256(repr((inputs, platform, FLAGS, extra_flags())).encode()).hexdigest()[:16]
 
@@ -48,7 +48,7 @@ def _run(line: list[str], **variables: str) -> subprocess.CompletedProcess[str]:
 
 
 def describe() -> str:
-    """Its name and release."""
+    """The compiler's name and release."""
     chosen = command()
     result = _run([*chosen, "--version"])
     if result.returncode:

@@ -11,7 +11,8 @@ _OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
 
 
 def _is_ours(status: os.stat_result) -> bool:
-    """In a user namespace root has another number, but still owns `/`."""
+    """Whether this user or root owns it. In a user namespace root has another number, but still
+    owns `/`."""
     return status.st_uid in (os.geteuid(), 0, os.stat("/").st_uid)
 
 

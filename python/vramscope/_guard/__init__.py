@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# They enter a context for their caller.
+# Modules that enter a context on behalf of their caller, so their frames are skipped.
 _GO_BETWEENS = ("contextlib", "unittest.case")
 
 

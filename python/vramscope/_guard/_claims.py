@@ -1,4 +1,7 @@
-"""Which blocks a guarded block may keep, and why. The claims are those of `scope/verdict.rs`."""
+"""Which blocks a guarded block may keep, and why.
+
+The claims are those of `src/guard/verdict.rs`.
+"""
 
 import ast
 import contextlib
@@ -18,9 +21,10 @@ from .._holders import _loose, _raw, _tensors
 from .._holders._roots import USER, Scope, Scopes
 from .._holders._walk import NO_PARENT, Walk
 
-# Running out of the first can fail a block, and out of the second only pass one.
+# Time limits for the walks from the block's own variables and from all others. Running out of the
+# first can fail a guarded block wrongly; running out of the second can only pass one.
 _SECONDS_FOR_OWN, _SECONDS_FOR_OTHERS = 20.0, 2.0
-# Their classes lead to tens of thousands of objects.
+# The walk avoids these packages' classes, which lead to tens of thousands of objects.
 _LIBRARIES = {"", "torch", "_pytest", *sys.stdlib_module_names}
 _RESULT = "<result>"
 _COLLECTIONS = (list, dict, set, deque)
@@ -35,7 +39,8 @@ def variables(frame: FrameType) -> dict[str, object]:
 
 
 def own_variables(frame: FrameType | None, before: dict[str, int]) -> dict[str, object]:
-    """Those that have been assigned, and those that are tensors, which hide nothing."""
+    """The variables that were assigned since `before`, and any that is a tensor, since a tensor
+    hides nothing."""
     return {
         name: value
         for name, value in (variables(frame) if frame else {}).items()
@@ -63,8 +68,8 @@ def _module_of(cls: type) -> str:
 
 
 class _OwnWalk(Walk):
-    """What a class holds is not its instance's. Nor does it enter the test runner, which leads to
-    every test."""
+    """A walk that stays out of classes, since what a class holds is not its instance's, and out of
+    the test runner, which leads to every test."""
 
     def _visit(self, entry: int) -> None:
         value = self.objects[entry]
@@ -130,7 +135,7 @@ def of_variables(
 
 
 def _parts(value: Any) -> list[object]:
-    """What of an object is the state of training."""
+    """The parts of an object that count as training state."""
     if _raw.is_a(value, _tensors.TENSOR):
         links = _tensors.tensor_links(value)
         parts = [it for it in links if _raw.is_a(it, _tensors.TENSOR)]

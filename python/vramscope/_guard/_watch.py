@@ -29,7 +29,8 @@ def _peek_now() -> None:
 
 
 def _peek() -> None:
-    """A function's list is gone when it returns, so its name must be learnt while it grows."""
+    """Searches for holders while the block runs. A function's list is gone when it returns, so its
+    name must be learnt while it grows."""
     _search.between_passes(_peek_now)
 
 
@@ -102,7 +103,8 @@ class Watch:
         return result
 
     def _judge(self, result: object) -> str | None:
-        """Each stage costs more than the last, and can only clear blocks."""
+        """The leak's report as JSON, or None. Each check costs more than the last, and can only
+        clear blocks of suspicion."""
         claims: dict[int, str] = {}
         own = _claims.own_variables(self.frame, self._before)
 

@@ -22,8 +22,8 @@ from ._walk import Walk
 
 __all__ = ["Group", "Holder", "search"]
 
-# Shares of the time by which each stage ends, so that one huge structure cannot starve the rest.
-# The time is this thread's own, so that a busy machine does not change the answer.
+# Each round of the walk ends by its share of the time, so that one huge structure cannot starve
+# the rest. The time is this thread's own, so that a busy machine does not change the answer.
 _USER_SHARE, _LIBRARY_SHARE, _BACKLOG_SHARE, _LOOSE_SHARE = 0.4, 0.6, 0.7, 0.92
 
 
@@ -64,7 +64,7 @@ def search(
 
 
 def _tally(walk: Walk, groups: Sequence[Group], seconds: float, scopes: Scopes) -> list[Tally]:
-    """Walks on, a stage at a time, until every group is explained."""
+    """Walks on, a round at a time, until every group is explained."""
     start = time.thread_time()
     walk.exclude(scopes.boundaries())
 

@@ -13,7 +13,7 @@ _COLLECTIONS: tuple[Any, ...] = (list, tuple, dict, deque, set, frozenset)
 
 
 def is_a(value: object, bases: type | tuple[type, ...]) -> bool:
-    """`isinstance` would ask the object for its `__class__`."""
+    """As `isinstance`, but without asking the object for its `__class__`."""
     return issubclass(type(value), bases)
 
 

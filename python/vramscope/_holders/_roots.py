@@ -22,7 +22,7 @@ Scope = tuple[str, Variables]  # Its place in words, and its variables.
 
 
 class Root(NamedTuple):
-    """Where a path starts. Of two that explain the same blocks, the lower `origin` is told."""
+    """Where a path starts. Of two that explain the same blocks, the lower `origin` wins."""
 
     origin: int
     name: str
@@ -43,7 +43,8 @@ def _text(namespace: Any, key: str) -> str:
 
 
 def _live_frames() -> list[FrameType]:
-    """Outermost first, without the search's own: to keep one of those would make a cycle."""
+    """Every thread's frames, outermost first. Keeping one of the search's own would make a cycle,
+    so those are left out."""
     frames, innermost = [], sys._current_frames()
     while innermost:
         frame: FrameType | None = innermost.popitem()[1]

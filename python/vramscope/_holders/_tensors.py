@@ -47,7 +47,8 @@ def undisturbed() -> Iterator[None]:
 
 
 def tensor_address(tensor: object) -> int:
-    """0 if it has no storage. `untyped_storage().data_ptr()` would copy a copy-on-write tensor."""
+    """The address of the tensor's storage, or 0 if it has none. `untyped_storage().data_ptr()`
+    would copy a copy-on-write tensor."""
     try:
         return int(torch._C._data_address(tensor)) if torch._C._has_storage(tensor) else 0
     except RuntimeError:
@@ -119,7 +120,8 @@ def saved_links(saved: object) -> list[object]:
 
 
 def node_class(cls: type) -> NodeClass | None:
-    """None unless `cls` is a class of autograd nodes. Those written in C++ share no base."""
+    """How to read `cls`, or None unless it is a class of autograd nodes. Those written in C++
+    share no base."""
     custom = issubclass(cls, torch._C._FunctionBase)
     if not custom and not _raw.is_static(cls):
         return None

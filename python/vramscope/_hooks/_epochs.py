@@ -1,4 +1,4 @@
-"""Spots a new epoch by the variable that counts them, as seen from a call of `backward()`."""
+"""Detects a new epoch by the variable that counts them, as seen from a call of `backward()`."""
 
 import inspect
 import sys
@@ -15,7 +15,7 @@ _latest: int | None = None
 
 
 def _read(depth: int, name: str, is_global: bool) -> int | None:
-    """`depth` counts from the caller's frame."""
+    """The variable's value, if it is an integer. `depth` counts from the caller's frame."""
     frame = sys._getframe(depth + 1)
     value = (frame.f_globals if is_global else dict(_native.frame_locals(frame))).get(name)
     return value if type(value) is int else None

@@ -52,7 +52,8 @@ os.register_at_fork(after_in_child=_reset_in_child)
 
 
 def never_compiled(function: Callable[..., Any], nor_callees: bool = False) -> None:
-    """torch.compile would trace our frames when a compiled function calls `backward()`."""
+    """Hides the function from torch.compile, which would trace our frames when a compiled function
+    calls `backward()`."""
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     below = skip if nor_callees else frames._FrameAction.DEFAULT
@@ -87,7 +88,7 @@ def _search_on_budget() -> None:
 
 
 def between_passes(work: Callable[[], None]) -> None:
-    """Does it now, or at the end of the backward pass. A fault in it does not reach the job."""
+    """Runs `work` now, or when the backward pass ends. A fault in it does not reach the job."""
     with _gate:
         _postponed[:] = [other for other in _postponed if other is not work]
         if _passes:
@@ -101,8 +102,8 @@ def between_passes(work: Callable[[], None]) -> None:
 
 
 def undisturbed(work: Callable[[], T]) -> T:
-    """For a caller that needs the answer. It waits for the passes of other threads, unless it is
-    part of one, as a hook is."""
+    """Runs `work` and returns its result. It first waits for the backward passes of other threads,
+    unless it is part of one, as a hook is."""
     while True:
         with _gate:
             if not _passes or torch._C._current_graph_task_id() != -1:
@@ -151,7 +152,7 @@ def find_holders() -> None:
 
 
 def _failed_frames() -> list[FrameType]:
-    """An out-of-memory error has unwound its frames by now, but its traceback keeps them whole."""
+    """The frames that an out-of-memory error has unwound, which its traceback keeps whole."""
     errors = [sys.exc_info()[1], getattr(sys, "last_value", None)]
     return [
         frame
@@ -162,7 +163,8 @@ def _failed_frames() -> list[FrameType]:
 
 
 def _raised_by_us(error: Exception) -> bool:
-    """A signal handler of the job's can raise anything, at any line of the search."""
+    """Whether the error is the search's own. A signal handler of the job's can raise anything, at
+    any line of the search."""
     files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
     ours = (*_OUR_FOLDERS, os.path.dirname(torch.__file__), "<frozen ")
     return all(file.startswith(ours) for file in files)
