@@ -1,4 +1,7 @@
-//! A scope's live blocks, as the pool and the job's tracker know them.
+//! Listing a scope's live blocks, and choosing those whose holders are worth a search.
+//!
+//! The scope knows each block's series. Its site and its purpose come from the job's tracker,
+//! through the tag that the pool stores with the block.
 
 use super::verdict::{Claims, Leaked, ScopeBlock};
 use super::{Group, Wanted};
@@ -10,10 +13,12 @@ use crate::track::SiteId;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 
+/// A holder search is given at most this many of a group's blocks, sampled evenly.
 const MAX_ADDRESSES: usize = 2000;
 
 impl Device {
-    /// The scope's live blocks, but for workspaces. `None` if tracking has stopped.
+    /// The scope's live blocks, except workspaces. `None` if the scope is not open, or if tracking
+    /// has stopped.
     fn blocks_of(&mut self, id: u64, claims: &Claims) -> Option<Vec<ScopeBlock>> {
         let live = self.scope(id)?.live.clone();
         let (tracker, mut purposes) = (&self.history()?.tracker, FxHashMap::default());
@@ -34,7 +39,8 @@ impl Device {
         Some(blocks.collect())
     }
 
-    /// The live blocks that were born in the scope, by the lines of `file` on their stack.
+    /// The live blocks that were allocated in the scope, except workspaces. Each entry is one site:
+    /// the lines of `file` on its stack, innermost first, and its blocks' addresses.
     pub fn born_in_scope(&mut self, id: u64, file: &str) -> Vec<(Vec<u32>, Vec<Address>)> {
         let mut by_site = BTreeMap::<SiteId, Vec<Address>>::new();
         for block in self.blocks_of(id, &Claims::default()).into_iter().flatten() {
@@ -47,7 +53,7 @@ impl Device {
         by_site.into_iter().map(|(site, addresses)| (lines(site), addresses)).collect()
     }
 
-    /// Largest first.
+    /// The groups that have leaked, given these claims, largest first.
     pub(super) fn leaks(&mut self, id: u64, claims: &Claims) -> Option<Vec<(Group, Leaked)>> {
         let blocks = self.blocks_of(id, claims)?;
         let mut leaks = Vec::from_iter(self.scope(id)?.leaks(&blocks));
@@ -55,7 +61,9 @@ impl Device {
         Some(leaks)
     }
 
-    /// Whose holders are worth a search: with no `claims`, of whatever is growing.
+    /// The groups whose holders are worth a search, largest first. With `claims` they are those
+    /// that have leaked. Without, as while the scope is still running, they are those that are
+    /// growing.
     pub fn scope_suspects(&mut self, id: u64, claims: Option<&Claims>) -> Vec<Wanted> {
         let leaks = match claims {
             Some(claims) => self.leaks(id, claims),
@@ -69,6 +77,7 @@ impl Device {
         leaks.into_iter().flatten().filter_map(wanted).take(SEARCHED_SITES).collect()
     }
 
+    /// The live blocks of every series that is growing, by group, largest first.
     fn growing(&mut self, id: u64) -> Option<Vec<(Group, Leaked)>> {
         let blocks = self.blocks_of(id, &Claims::default())?;
         let (scope, mut groups) = (self.scope(id)?, BTreeMap::<Group, Leaked>::new());

@@ -1,4 +1,4 @@
-//! A scope's verdict in the words of a report.
+//! Turning a scope's leaks into the findings of a report, one for each holder.
 
 use super::verdict::{Claims, Leaked};
 use super::{Group, Scopes};
@@ -8,16 +8,21 @@ use crate::report::{DeviceFinding, Process, Report, Sources};
 use crate::track::SiteId;
 use crate::units::{count, rate, size};
 
+/// A finding lists at most this many sites. Its totals include the rest.
 const MAX_SITES: usize = 12;
+/// The advice for a leak whose holder was not searched for.
 const ADVICE: &str = "Something keeps these tensors. Keep numbers (.item()) instead, or let go of them once they are used.";
 
 impl Device {
-    /// One finding for each holder. `None` if tracking has stopped, so that nothing can be said.
+    /// The scope's leaks, as one finding for each holder. `None` if the scope is not open or
+    /// tracking has stopped, so that nothing can be said.
     pub fn scope_findings(&mut self, id: u64, claims: &Claims) -> Option<Vec<DeviceFinding>> {
         let mut by_holder: Vec<(Option<Holder>, Vec<_>)> = Vec::new();
         for (group, leaked) in self.leaks(id, claims)? {
             let holder = self.scope(id)?.holders.get(&group).cloned();
             let is_known = holder.as_ref().is_some_and(Holder::is_known);
+            // Groups share a finding if they have the same known holder, or if none of them was
+            // searched. Two unknown holders may well be different ones.
             let joins = |other: &Option<Holder>| *other == holder && (is_known || holder.is_none());
             match by_holder.iter_mut().find(|(other, _)| joins(other)) {
                 Some((_, leaks)) => leaks.push((group, leaked)),
@@ -33,6 +38,7 @@ impl Device {
         by_holder.into_iter().map(finding).collect()
     }
 
+    /// One finding for the groups that share `holder`, which must come largest first.
     fn finding(&mut self, holder: Option<Holder>, leaks: &[(Group, Leaked)]) -> Option<Finding> {
         let shares = leaks.iter().take(MAX_SITES).map(|(group, leaked)| self.share(*group, leaked));
         let sites: Vec<_> = shares.collect::<Option<_>>()?;
@@ -62,7 +68,8 @@ impl Device {
         })
     }
 
-    /// Blocks that are gone have left no tag, so their stack is the scope's own.
+    /// One group's part of a finding. Blocks that are gone have left no tag to give the job's site,
+    /// so their stack comes from the guard's own stacks.
     fn share(&mut self, (_, own): Group, leaked: &Leaked) -> Option<Share> {
         if let Some(site) = leaked.job_site {
             return Some(Share::new(site, leaked.held, &self.history()?.tracker));

@@ -1,8 +1,14 @@
-//! What a stretch of a job leaves behind.
+//! The guard behind `no_leaks`: finding what one stretch of a job leaks.
 //!
-//! A *scope* listens to the pool and keeps books of its own, so the job's history is untouched.
-//! It does not use the job's steps either: a loop of three turns is too short for the clock, and in
-//! a test suite the clock follows some earlier test.
+//! A *scope* is the stretch that one call of the guard watches. It listens to the pool and does its
+//! own accounting, so the job's history is untouched. It does not use the job's steps either: a
+//! loop of three iterations is too short for the clock, and in a test suite the clock follows some
+//! earlier test.
+//!
+//! - `series` follows the growth of each [`SiteKey`], sampling it whenever its loop comes round.
+//! - `blocks` lists the scope's live blocks, and chooses those whose holders are worth a search.
+//! - `verdict` decides what has leaked, from that growth and from each block's [`Claim`].
+//! - `findings` turns the leaks into a report.
 #![forbid(unsafe_code)]
 
 mod blocks;
@@ -21,63 +27,85 @@ use crate::track::{Caller, SiteId, Stacks, Work};
 use rustc_hash::FxHashMap;
 use series::{Counts, PILE, Series};
 
-/// Beyond this many spots, the layers of a model are no longer told apart.
+/// Once a scope has this many site keys, new ones no longer tell the layers of a model apart.
 const MAX_KEYS: usize = 1 << 16;
-/// Holders are looked for when a spot begins to grow, so many times, and whenever the growth has
-/// doubled: the tensors may be gone by the end.
+/// Holders are searched for during growth, since the tensors may be gone when the scope ends. A
+/// series that begins to grow starts a search until there have been this many. After that, only a
+/// doubling of the growth does.
 const MAX_FIRST_SEARCHES: u64 = 8;
+/// The most series that a scope watches at once in `Scope::piles`.
 const MAX_PILES: usize = 64;
 
-/// One call in the code, in one layer.
+/// One call in the code, in one layer of a model: the unit whose growth a scope follows. It is
+/// finer than a site, so that different layers and different calls on one line do not look like a
+/// loop.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct SiteKey {
+    /// The call's site in the guard's own [`Stacks`], which are not the job's.
     pub site: SiteId,
+    /// Tells apart stacks that share their lines.
     exact: u64,
+    /// The innermost model object that is being called, or 0.
     layer: u64,
 }
 
 impl SiteKey {
+    /// The key of the caller's request. Its stack is interned in `stacks`.
     pub fn of(caller: &impl Caller, stacks: &mut Stacks) -> Self {
         let layer = caller.models().innermost;
         stacks.with_call(caller, |call| Self { site: call.site, exact: call.exact, layer })
     }
 }
 
-/// What a scope asks of the process, on the allocating thread and with the device locked.
+/// The callbacks through which a scope asks about the process. They run on the thread that
+/// allocates or frees, with the device locked.
 #[derive(Clone, Copy)]
 pub struct GuardHooks {
-    /// The default spot stands for code whose frames cannot be read, and `None` ignores the block.
+    /// Finds the key of the current request. The default key stands for code whose frames cannot be
+    /// read, and `None` makes the scopes ignore the block.
     pub locate: fn(&mut Stacks) -> Option<SiteKey>,
-    /// Whether a collector of garbage is at work.
+    /// Whether the garbage collector is running.
     pub is_collecting: fn() -> bool,
+    /// Asks for a holder search to be run soon, because something is growing.
     pub ask_for_holders: fn(),
 }
 
-/// The sites whose holder is looked for as one: the scope's own, or the job's where it has none.
+/// Identifies the blocks that share one holder search. `(true, id)` is a site in the guard's own
+/// stacks. `(false, id)` is one of the job's sites, used where the guard could read no frames.
 pub type Group = (bool, u32);
 
-/// A sample of a group's live blocks, and whether they were made in grad mode.
+/// A request for a holder search: a group, a sample of its live blocks, and whether they were made
+/// in grad mode.
 pub type Wanted = (Group, Vec<Address>, bool);
 
+/// The accounting of one open scope.
 #[derive(Default)]
 struct Scope {
+    /// The index in `series` of each site key.
     keys: FxHashMap<SiteKey, usize>,
     series: Vec<(SiteId, Series)>,
-    /// The series and the requested size of each live block that was born in the scope.
+    /// The series and the requested size of each live block that was allocated in the scope.
     live: FxHashMap<Address, (usize, u64)>,
-    /// How many older blocks of each size were let go, which new ones may have replaced.
+    /// How many blocks from before the scope were freed, by size, other than by the garbage
+    /// collector. A new block of the same size may only be a replacement.
     released: FxHashMap<u64, u64>,
+    /// The allocations seen so far.
     counts: Counts,
-    /// The series that allocated last, and those whose blocks a large one may have gathered.
+    /// The series that allocated last.
     latest: Option<usize>,
+    /// Series that have piled up blocks, watched for one large allocation that gathers them, as
+    /// `torch.stack` does.
     piles: Vec<usize>,
+    /// How many holder searches have been asked for.
     searches: u64,
+    /// The greatest `Series::pace` at which one was asked for.
     searched_at: u64,
+    /// What the searches have found.
     holders: FxHashMap<Group, Holder>,
 }
 
 impl Scope {
-    /// Returns whether it is time to look for holders.
+    /// Accounts for a new block, and returns whether it is time to search for holders.
     fn allocated(&mut self, mut key: SiteKey, change: Change, stacks: &Stacks) -> bool {
         if self.keys.len() >= MAX_KEYS && !self.keys.contains_key(&key) {
             key.layer = 0;
@@ -108,6 +136,7 @@ impl Scope {
         is_due
     }
 
+    /// Accounts for a freed block, which may be from before the scope.
     fn freed(&mut self, change: Change, by_collector: bool) {
         match self.live.remove(&change.address) {
             Some((at, size)) => self.series[at].1.freed(size, by_collector),
@@ -117,6 +146,7 @@ impl Scope {
     }
 }
 
+/// The pool's listener for all the open scopes of a device. They share one set of stacks.
 struct Scopes {
     hooks: GuardHooks,
     stacks: Stacks,
@@ -146,7 +176,8 @@ impl Listener for Scopes {
 }
 
 impl Device {
-    /// Scopes may overlap in any way. The caller numbers them.
+    /// Starts to watch allocations, as the scope that the caller numbers `id`. Scopes may overlap
+    /// in any way. The `hooks` of a device's first scope serve all its later ones.
     pub fn open_scope(&mut self, id: u64, hooks: GuardHooks) {
         let opened = (id, Scope::default());
         match self.pool.listener::<Scopes>() {
@@ -158,7 +189,7 @@ impl Device {
         }
     }
 
-    /// Returns how many allocations it saw.
+    /// Ends a scope, and returns how many allocations it saw.
     pub fn close_scope(&mut self, id: u64) -> u64 {
         let seen = self.scope(id).map_or(0, |scope| scope.counts.all);
         if let Some(scopes) = self.pool.listener::<Scopes>() {
@@ -175,7 +206,8 @@ impl Device {
         open.iter_mut().find(|(open, _)| *open == id).map(|(_, scope)| scope)
     }
 
-    /// A search that cannot tell does not erase one that could.
+    /// Records what a search found to hold a group's blocks. An unknown holder does not replace an
+    /// earlier result.
     pub fn set_scope_holder(&mut self, id: u64, group: Group, holder: Holder) {
         let is_news = |it: &&mut Scope| holder.is_known() || !it.holders.contains_key(&group);
         if let Some(scope) = self.scope(id).filter(is_news) {

@@ -1,21 +1,30 @@
-//! How what one spot holds has moved.
+//! The growth of one site key within a scope, measured without knowing the job's loops.
 //!
-//! A *turn* begins when the spot allocates after another has. What it holds is sampled then, so
-//! always at the same point of whatever loop it is in. A *rise* is a sample with more blocks than
-//! any before.
+//! A *turn* begins when the key allocates after some other key has, which is taken to mean that its
+//! loop has come round. Its live blocks are sampled just before that allocation, and so always at
+//! the same point of whatever loop it is in. A *rise* is a sample with more blocks than any before:
+//! a new high-water mark. `history.append(loss)` rises at every turn, while a variable that is
+//! overwritten soon stops rising.
+//!
+//! *Size growth* is followed separately. In `seen = torch.cat([seen, x])` the number of blocks
+//! stays the same, but each is larger than the one that it replaces.
 
 use crate::diagnose::MIN_STEPS;
 use crate::track::{Amount, Work};
 
-/// Two rises are a variable and the one that keeps its previous value.
+/// This many rises, or blocks, make a pile. Two may be just a variable and another that keeps its
+/// previous value.
 pub const PILE: u64 = 3;
-/// One operation may ask for several blocks in a row. More than this are a loop with one spot.
+/// One operation may ask for up to this many blocks in a row. A longer run in the user's code or in
+/// a model is a loop with only one site key, and each further allocation begins a turn.
 const MAX_OPERATION: u64 = 8;
-/// One block that is replaced by a larger one: this often by equal amounts, or twice as often.
+/// Size growth counts after this many equal increases in a row, or twice as many of any amount.
 const EVEN_SIZE_GROWTHS: u64 = 4;
+/// The increases must also add up to this many bytes.
 const MIN_SIZE_GROWTH: u64 = 512;
 
-/// Counts of allocations, which tell what went on between two moments.
+/// Running counts of a scope's allocations. The difference between two readings tells what kind of
+/// work went on between them.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Counts {
     pub all: u64,
@@ -24,12 +33,14 @@ pub struct Counts {
 }
 
 impl Counts {
+    /// Counts one allocation that was made for `work`.
     pub fn count(&mut self, work: Work) {
         self.all += 1;
         self.in_models += u64::from(work == Work::Model);
         self.in_backward += u64::from(work == Work::Backward);
     }
 
+    /// The allocations between the reading `earlier` and this one.
     pub fn since(self, earlier: Self) -> Self {
         Self {
             all: self.all - earlier.all,
@@ -39,48 +50,63 @@ impl Counts {
     }
 }
 
+/// The history of one site key in one scope, in constant space. Sizes are as requested.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Series {
-    /// `None` where there are no frames, and so no turns.
+    /// The work that its stack is doing. `None` where there are no frames, and so no turns.
     pub work: Option<Work>,
     /// Whether the user's own code made the call.
     pub is_own: bool,
     pub live: Amount,
+    /// The high-water mark: the sample with the most blocks.
     pub high: Amount,
-    /// The most blocks that it has given back from a high.
+    /// The most blocks by which a sample has been below the high-water mark.
     max_drawdown: u64,
+    /// How many of its blocks the garbage collector has freed.
     pub collected: u64,
 
+    /// How many turns have begun.
     pub turns: u64,
+    /// How many times in a row it has allocated, with no other key in between.
     run: u64,
     pub rises: u64,
-    /// The rises in whose turn a backward pass ran.
+    /// How many of the rises came from a turn in which a backward pass ran.
     pub trained_rises: u64,
-    /// The turn of the latest rise, and the most turns that one took.
+    /// The turn of the latest rise.
     rose_in: u64,
+    /// The most turns that it has taken to rise.
     pause: u64,
-    /// At its first allocation, its latest turn and its latest allocation.
+    /// The scope's counts at its first allocation, at the start of its latest turn, and at its
+    /// latest allocation.
     pub first: Counts,
     turn: Counts,
     pub last: Counts,
-    /// Since its latest allocation, another was as large as all that it held.
+    /// Whether, since its latest allocation, another key has allocated a block as large as all of
+    /// its blocks together. They were then probably joined, as by `torch.stack`.
     pub is_gathered: bool,
-    /// Whether its growth has been considered for a search.
+    /// Whether the start of its growth has already been considered for a holder search.
     pub is_noticed: bool,
 
-    /// Its latest size; how often in a row that has grown, from what, and how often by `increase`.
+    /// The size of its latest block.
     pub size: u64,
+    /// How many blocks in a row were larger than the one before, while an earlier one was live.
     pub size_growths: u64,
+    /// The size before that run of growth began.
     grown_from: u64,
+    /// How many of the latest growths in a row were by exactly `increase`.
     even_growths: u64,
+    /// The bytes that the latest growth added.
     pub increase: u64,
 }
 
 impl Series {
+    /// An empty series for a key whose stack does `work`.
     pub fn new(work: Option<Work>, is_own: bool) -> Self {
         Self { work, is_own, ..Self::default() }
     }
 
+    /// Accounts for a new block, after taking a sample if it begins a turn. `after_another` says
+    /// that the scope's previous allocation was another key's.
     pub fn allocated(&mut self, size: u64, after_another: bool, now: Counts) {
         self.run = if after_another { 1 } else { self.run + 1 };
         let may_loop = self.is_own || self.work == Some(Work::Model);
@@ -95,17 +121,20 @@ impl Series {
         self.live += Amount { bytes: size, blocks: 1 };
     }
 
+    /// Accounts for one of its blocks being freed.
     pub fn freed(&mut self, size: u64, by_collector: bool) {
         self.live = Amount { bytes: self.live.bytes - size, blocks: self.live.blocks - 1 };
         self.collected += u64::from(by_collector);
     }
 
-    /// Hears of another spot's allocation. Returns whether a later one could still gather its blocks.
+    /// Notes whether another key's allocation of `size` has gathered this one's blocks. Returns
+    /// whether a later allocation still could.
     pub fn outlasts(&mut self, size: u64) -> bool {
         self.is_gathered = self.live.blocks > 1 && size >= self.live.bytes;
         self.live.blocks > 1 && !self.is_gathered
     }
 
+    /// Compares the live blocks with the high-water mark, at the end of a turn.
     fn sample(&mut self, now: Counts) {
         if self.live.blocks > self.high.blocks {
             self.rises += 1;
@@ -116,6 +145,7 @@ impl Series {
         self.max_drawdown = self.max_drawdown.max(self.high.blocks - self.live.blocks);
     }
 
+    /// Extends the run of size growth with a new block, or starts the run again.
     fn follow_size(&mut self, size: u64) {
         if size > self.size && self.live.blocks > 0 {
             let increase = size - self.size;
@@ -128,7 +158,8 @@ impl Series {
         self.size = size;
     }
 
-    /// Takes the last sample. If the blocks have gone, the last turn was never seen to end.
+    /// The series as it would be if the scope ended now, with a last sample taken. If its blocks
+    /// are gone, the last turn was never seen to end, and is left out instead.
     pub fn ended(mut self, now: Counts) -> Self {
         if self.is_gone() {
             self.turns -= 1;
@@ -138,11 +169,14 @@ impl Series {
         self
     }
 
+    /// Whether over half of the blocks at its high-water mark have gone, as when a function that
+    /// kept them in a local list has returned.
     pub fn is_gone(&self) -> bool {
         2 * self.live.blocks < self.high.blocks
     }
 
-    /// How far it has grown, if that would be a leak even once it is gone. Otherwise 0.
+    /// How many times it has risen or grown in size, if that is enough to be a leak even once the
+    /// blocks are gone. Otherwise 0. Holder searches are timed by this.
     pub fn pace(&self) -> u64 {
         let is_forward = matches!(self.work, Some(Work::Plain | Work::Model));
         match () {
@@ -152,23 +186,29 @@ impl Series {
         }
     }
 
-    /// Spots of one loop reach their pace a moment apart, and one search should serve them all.
+    /// Whether a holder search should include it. The keys of one loop qualify a moment apart and
+    /// one search should serve them all, so a key that is one rise short of a pile and still rising
+    /// is included.
     pub fn is_growing(&self) -> bool {
         self.pace() > 0 || self.rises + 1 >= PILE && self.turns - self.rose_in <= self.pause
     }
 
-    /// Whether it has gone on turning with no rise, or has been emptied on the way.
+    /// Whether its growth is bounded. Either it has gone too many turns without a rise, compared
+    /// with its earlier pauses and its number of rises, or it once gave back half of its high-water
+    /// mark.
     pub fn has_levelled_off(&self) -> bool {
         let max_pause = (2 * self.pause).saturating_sub(1).max(self.rises / 4).max(1);
         self.turns - self.rose_in >= max_pause || self.high.blocks <= 2 * self.max_drawdown
     }
 
+    /// Whether its latest blocks have been larger each time, for long enough and by enough to
+    /// count.
     pub fn is_growing_in_size(&self) -> bool {
         (self.even_growths >= EVEN_SIZE_GROWTHS || self.size_growths >= 2 * EVEN_SIZE_GROWTHS)
             && self.size - self.grown_from >= MIN_SIZE_GROWTH
     }
 
-    /// What went on from its first allocation to its last.
+    /// The scope's allocations from this key's first to its latest.
     pub fn span(&self) -> Counts {
         self.last.since(self.first)
     }

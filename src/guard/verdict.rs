@@ -1,4 +1,13 @@
-//! Which of a scope's blocks have leaked. docs/python.md states these rules for users.
+//! Deciding which of a scope's blocks have leaked. docs/python.md states these rules for users.
+//!
+//! There are two tests:
+//!
+//! 1. *Growth.* A series leaks if it keeps gaining blocks, or keeps replacing a block with a larger
+//!    one. This holds even in the scope's own variables, and even if the blocks are gone by the
+//!    end.
+//! 2. *Leftovers.* Any other live block leaks if it has no [`Claim`], or is one of a pile in a
+//!    container. Training state, blocks of a series that has levelled off, and replacements for
+//!    older blocks are excused.
 
 use super::series::{Counts, PILE, Series};
 use super::{Group, Scope};
@@ -8,28 +17,35 @@ use crate::track::{Amount, SiteId, Work};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 
-/// How the scope's own variables lead to a block. One with no claim is in a hidden holder.
+/// Why a block may outlive the scope: it is training state, or the scope's own variables lead to
+/// it. A block with no claim has some other holder, such as a global list.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Claim {
-    /// A parameter, a gradient or an optimizer's state.
+    /// It is training state, such as a parameter, a gradient or an optimizer's state.
     State,
-    /// A variable is the tensor itself, or got it from the statement that made it.
+    /// A variable is the tensor itself, or was assigned by the statement that allocated it. A
+    /// guarded function's result counts too.
     Named,
-    /// A variable is a list, set or dictionary that leads to it.
+    /// A variable is a list, set, deque or dictionary that leads to it.
     Listed,
-    /// Through another object.
+    /// A variable is some other object that leads to it.
     Inside,
+    /// A variable leads to it through an autograd graph.
     Graph,
 }
 
+/// The claim on each block that has one, by the block's address.
 pub type Claims = FxHashMap<Address, Claim>;
 
+/// A live block that was allocated in the scope.
 #[derive(Clone, Copy)]
 pub(super) struct ScopeBlock {
     pub address: Address,
+    /// The size as requested.
     pub size: u64,
+    /// An index into the scope's series.
     pub series: usize,
-    /// The job's, which also knows the stack behind a backward pass.
+    /// Its site in the job's tracker, which also knows the stack behind a backward pass.
     pub site: SiteId,
     pub purpose: Purpose,
     pub claim: Option<Claim>,
@@ -38,15 +54,20 @@ pub(super) struct ScopeBlock {
 /// What one group has leaked.
 #[derive(Default)]
 pub(super) struct Leaked {
+    /// The leaked blocks: those that are live or, if they are gone, what there was before.
     pub held: Amount,
+    /// The addresses of the live ones.
     pub addresses: Vec<Address>,
+    /// The job's site for one of the live blocks. `None` if all are gone.
     pub job_site: Option<SiteId>,
-    /// Where it grew in a loop: how often, and by how many bytes each time.
+    /// If it grew in a loop, how many times it did so. Otherwise 0.
     pub rises: u64,
+    /// The bytes that it gained each time, summed over the group's series.
     pub bytes_per_rise: f64,
 }
 
 impl Leaked {
+    /// Adds a live block to the leak.
     pub fn take(&mut self, block: &ScopeBlock) {
         self.held += Amount { bytes: block.size, blocks: 1 };
         self.addresses.push(block.address);
@@ -54,24 +75,29 @@ impl Leaked {
     }
 }
 
-/// Whether the blocks were collected for work that followed, as a data set or a model is.
+/// Whether the blocks were collected for work that followed, as a data set or a model is. No model
+/// or backward pass ran while they were allocated. Afterwards one did, or over twice as many
+/// allocations followed, or the blocks were gathered into one.
 fn was_preparing(series: &Series, now: Counts) -> bool {
     let (during, after) = (series.span(), now.since(series.last));
-    let is_plain = during.in_models + during.in_backward == 0;
+    let is_modelless = during.in_models + during.in_backward == 0;
     let is_used = after.in_models + after.in_backward > 0 || after.all > 2 * (during.all + 1);
-    is_plain && (is_used || series.is_gathered)
+    is_modelless && (is_used || series.is_gathered)
 }
 
-/// Growth that is a leak even in a variable of the scope's own, and even if it is gone by now.
+/// Whether the series has gained blocks in a way that is a leak, even in a variable of the scope's
+/// own and even if they are gone by now. `is_graph` says that an autograd graph holds them.
 fn keeps_growing(series: &Series, now: Counts, is_graph: bool) -> bool {
     let (during, after) = (series.span(), now.since(series.last));
     if series.has_levelled_off() {
         return false;
     }
+    // Growth across training steps needs no further evidence.
     if series.trained_rises >= PILE {
         return true;
     }
-    // A model's own loop over layers or time ends in its result, and a backward pass frees a graph.
+    // Two kinds of growth are harmless. A model's own loop over layers or time builds one graph or
+    // one result, and activations pile up until a backward pass frees them.
     let is_one_call = during.in_models == during.all && (is_graph || series.is_gathered);
     let is_spent = series.is_gone() && after.in_backward > 0;
     let is_users = series.is_own || during.in_models > 0;
@@ -81,12 +107,16 @@ fn keeps_growing(series: &Series, now: Counts, is_graph: bool) -> bool {
         && !(is_one_call || is_spent || was_preparing(series, now))
 }
 
+/// Whether the series' size growth is a leak: it went on across a backward pass, or its work is
+/// `Work::Plain` and a block is still live.
 fn keeps_growing_in_size(series: &Series) -> bool {
     let is_kept = series.live.blocks > 0 && series.work == Some(Work::Plain);
     series.is_growing_in_size() && (is_kept || series.span().in_backward > 0)
 }
 
 impl Scope {
+    /// The group of a series' blocks. `job_site` is used only if the series has no stack of its
+    /// own.
     pub(super) fn group(&self, series: usize, job_site: SiteId) -> Group {
         match self.series[series].0 {
             SiteId::UNKNOWN => (false, job_site.0),
@@ -94,6 +124,8 @@ impl Scope {
         }
     }
 
+    /// Applies the growth test to every series, and the leftover test to the rest of the live
+    /// `blocks`.
     pub(super) fn leaks(&self, blocks: &[ScopeBlock]) -> BTreeMap<Group, Leaked> {
         let mut by_series = vec![Vec::new(); self.series.len()];
         blocks.iter().for_each(|block| by_series[block.series].push(block));
@@ -123,7 +155,8 @@ impl Scope {
         leaks
     }
 
-    /// How often it rose, what it held if that is gone, and the bytes of one rise.
+    /// The growth test. For a series that leaks, it returns how often it grew, what it held if
+    /// those blocks are gone, and the bytes that it gained each time.
     fn growth(
         &self,
         series: &Series,
@@ -131,6 +164,7 @@ impl Scope {
         blocks: &[&ScopeBlock],
     ) -> Option<(u64, Option<Amount>, f64)> {
         let holder = self.holders.get(&group).map(|holder| holder.kind);
+        // Blocks that only waited for the garbage collector did not leak.
         let is_garbage = match holder {
             Some(HolderKind::Cycle) => true,
             Some(HolderKind::Unknown) | None => 2 * series.collected >= series.high.blocks,
@@ -139,6 +173,8 @@ impl Scope {
         let count = |claim| blocks.iter().filter(|block| block.claim == Some(claim)).count();
         let is_graph = count(Claim::Graph) > 0 || holder == Some(HolderKind::Autograd);
         let is_gone = series.is_gone();
+        // Nor did blocks that are all training state or named results, unless they grew in
+        // training.
         let is_accounted = !is_gone
             && series.trained_rises < PILE
             && blocks.len() <= count(Claim::State) + count(Claim::Named);
@@ -157,7 +193,9 @@ impl Scope {
         }
     }
 
-    /// Of blocks that did not grow: those in hidden holders, and piles that one line made at once.
+    /// The leftover test, for blocks whose series did not leak by growth. It returns those that
+    /// have no claim, and piles that one site key put in a container. Each block comes with whether
+    /// its series has levelled off.
     fn leftovers<'a>(&self, mut rest: Vec<(&'a ScopeBlock, bool)>) -> Vec<&'a ScopeBlock> {
         let is_state = |block: &ScopeBlock| {
             matches!(block.purpose, Purpose::Parameters | Purpose::OptimizerState)
@@ -174,7 +212,8 @@ impl Scope {
         for (block, _) in rest.iter().filter(|(block, _)| is_piled(block)) {
             *piles.entry(block.series).or_default() += 1;
         }
-        // An innocent block is the likelier replacement for an older one of its size.
+        // Each older block that was freed excuses one new block of its size. Blocks that look
+        // innocent are the likelier replacements, so they come first and use up the excuses.
         rest.sort_by_key(|&(block, is_bounded)| {
             block.claim.is_none() && is_loose(block, is_bounded)
         });

@@ -1,5 +1,7 @@
-//! What each site holds. An allocation or a free costs a few additions; the end of a step costs
-//! a visit to the sites that it touched.
+//! The account of what each site holds, now and at the end of the latest step.
+//!
+//! An allocation or a free costs a few additions. The end of a step costs a visit to each site that
+//! the step touched, and only the start of an epoch or a restart visits them all.
 
 use super::sizes::Sizes;
 use super::stack::SiteId;
@@ -8,9 +10,12 @@ use super::trend::{Level, Trend};
 use crate::pool::{Allocation, Tag};
 use serde::{Deserialize, Serialize};
 
+/// A number of blocks and their total size.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Amount {
+    /// The total size of the blocks.
     pub bytes: u64,
+    /// How many blocks there are.
     pub blocks: u64,
 }
 
@@ -35,53 +40,71 @@ impl std::ops::AddAssign for Amount {
 /// The live blocks of a site.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Holding {
+    /// Every live block, whatever its age.
     pub all: Amount,
-    /// The part born in the open step, or in the step that has just ended.
+    /// The part allocated in the open step or, in [`Site::settled`], in the step that last ended.
     pub this_step: Amount,
-    /// Likewise for the epoch.
+    /// The part allocated in the current epoch.
     pub this_epoch: Amount,
-    /// The sum over the blocks of the step in which each was born.
+    /// The sum of the blocks' step stamps, from which their mean age is computed.
     births: u128,
 }
 
+/// The ledger's entry for one site.
 #[derive(Default)]
 pub struct Site {
+    /// What the site holds now.
     pub live: Holding,
-    /// `live` at the end of the latest step.
+    /// What the site held at the end of the latest step.
     pub settled: Holding,
-    /// Follows `wanted`, since a block's size varies with what happened to be cached.
+    /// How its live bytes have moved from step to step. It follows the bytes requested, since a
+    /// block's actual size varies with what happened to be cached.
     pub trend: Trend,
+    /// The live bytes as requested, rounded to the pool's grain.
     wanted: u64,
+    /// How many blocks the site has ever allocated.
     allocations: u64,
-    /// The largest block of the open step.
+    /// The size of the largest block that it has allocated in the open step, or 0.
     pub largest_in_step: u64,
-    /// Of each step's largest block, since one line often makes blocks of several sizes.
+    /// A histogram of each step's largest block. The others are left out, since one line often
+    /// makes blocks of several sizes.
     sizes: Sizes,
+    /// In how many steps the site has allocated.
     active_steps: u64,
+    /// Whether the site is in the ledger's `touched` list.
     touched: bool,
-    /// What it held when the ledger's total reached `peak`. It is noted at the next change.
+    /// What the site held when the ledger's total reached `peak`. Both are updated lazily, just
+    /// before the site next changes, so that a new peak need not visit every site.
     at_peak: Amount,
     peak: u64,
 }
 
-/// A site's largest block in one step, beside those of its earlier steps.
+/// A block that is far larger than its site's usual ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Outlier {
+    /// The block's size in bytes.
     pub size: u64,
+    /// The step in which it was requested, counting from 1.
     pub step: u64,
+    /// The median size of the site's largest block in each earlier step. With too few such steps,
+    /// it is the size of the site's largest earlier block.
     pub median: u64,
+    /// The 99th percentile of the same sizes. With too few steps, it equals `median`.
     pub percentile_99: u64,
 }
 
 impl Site {
     /// A block is an outlier at this many times the site's median.
     const OUTLIER: u64 = 3;
-    /// How many earlier steps, or else earlier blocks, make a size usual.
+    /// How many earlier steps, or else earlier blocks, are needed to tell what size is usual.
     const MIN_HISTORY: u64 = 3;
 
-    /// A block of `size` in the open step, numbered `step`, if that is far larger than usual.
-    /// Earlier blocks of the same step are a guide only in `plain` code: one line of a model or a
-    /// backward pass stands for many layers, each with its own size.
+    /// Returns a block of `size` in the open step, numbered `step`, as an outlier if it is far
+    /// larger than usual for this site.
+    ///
+    /// With too few earlier steps, earlier blocks of the same step are the guide, but only if
+    /// `plain` returns true. One line of a model or a backward pass stands for many layers, each
+    /// with its own size.
     pub fn outlier(&self, size: u64, step: u64, plain: impl FnOnce() -> bool) -> Option<Outlier> {
         let (median, percentile_99) = if self.sizes.count() >= Self::MIN_HISTORY {
             (self.sizes.percentile(50)?, self.sizes.percentile(99)?)
@@ -100,28 +123,34 @@ impl Site {
     }
 }
 
+/// The live blocks and the trend of every site that has allocated.
 #[derive(Default)]
 pub struct Ledger {
-    /// By site. Most sites are inner nodes of the tree, and allocate nothing.
+    /// The entries, indexed by `SiteId`. Most ids are inner nodes of the trie of stacks, which
+    /// allocate nothing and have no entry.
     sites: Vec<Option<Box<Site>>>,
     /// The sites whose `settled` may differ from `live`.
     touched: Vec<SiteId>,
-    /// Stamps blocks with their step. It goes on when the clock starts again.
+    /// The step number that new blocks are stamped with. Unlike `now`, it is not reset when the
+    /// clock restarts, because live blocks keep their stamps.
     stamp: u64,
+    /// The stamp of the current epoch's first step.
     epoch_start: u64,
-    /// The end of the latest step.
+    /// The time at the end of the latest step.
     now: Time,
-    /// How often a site has reached a new high.
+    /// How many high-water marks all the sites together have set.
     records: u64,
-    /// The live bytes of all sites, their highest, and the step that had it.
+    /// The live bytes of all sites, their highest value, and the step in which that was reached.
     total: u64,
     peak: u64,
     peak_step: u64,
-    /// An error has cut the open step short, so its largest blocks are not the usual ones.
+    /// Whether an error has cut the open step short, so that its largest blocks are not typical.
     pub(super) cut_short: bool,
 }
 
 impl Ledger {
+    /// Returns a site's entry, ready to be changed: it is listed in `touched`, and `at_peak` is up
+    /// to date.
     #[inline(always)]
     fn touch(&mut self, id: SiteId) -> &mut Site {
         if !self.site(id).is_some_and(|site| site.touched) {
@@ -143,11 +172,13 @@ impl Ledger {
         self.touched.push(id);
     }
 
+    /// The tag for a block that `site` allocates in the open step.
     #[inline]
     pub(crate) fn tag(&self, site: SiteId) -> Tag {
         Tag { site: site.0, born: self.stamp }
     }
 
+    /// Counts a new block under the site in its tag.
     #[inline]
     pub(super) fn add(&mut self, &Allocation { tag, size: bytes, wanted, .. }: &Allocation) {
         let site = self.touch(SiteId(tag.site));
@@ -164,6 +195,7 @@ impl Ledger {
         }
     }
 
+    /// Takes a freed block off the account of the site that allocated it.
     #[inline]
     pub(super) fn remove(&mut self, &Allocation { tag, size: bytes, wanted, .. }: &Allocation) {
         let (this_step, this_epoch) = (tag.born == self.stamp, tag.born >= self.epoch_start);
@@ -181,6 +213,8 @@ impl Ledger {
         }
     }
 
+    /// Samples every touched site at the end of a step, or of a batch of steps. `opens_epoch` says
+    /// that the step which has ended was the first of an epoch.
     pub(super) fn end_step(&mut self, now: Time, opens_epoch: bool, training: bool) {
         if opens_epoch && self.now.steps > 0 {
             self.epoch_start = self.stamp;
@@ -205,7 +239,8 @@ impl Ledger {
                 let level = Level { time: now, bytes, blocks, active_steps: site.active_steps };
                 self.records += u64::from(site.trend.push(level, training));
             }
-            // Its young blocks are old at the end of the next step, even if nothing touches them.
+            // A site with blocks from this step stays listed. They will be old at the end of the
+            // next step, so `settled` must change then even if nothing touches the site.
             site.touched = std::mem::take(&mut site.live.this_step).blocks > 0;
             site.touched
         });
@@ -213,7 +248,7 @@ impl Ledger {
         self.now = now;
     }
 
-    /// Forgets every trend. Live blocks stay on the books.
+    /// Forgets every trend and the peak. Live blocks are still counted.
     pub(super) fn restart(&mut self) {
         (self.now, self.peak, self.peak_step) = (Time::default(), self.total, 1);
         for id in 0..self.sites.len() as u32 {
@@ -224,6 +259,7 @@ impl Ledger {
         }
     }
 
+    /// Every site that has ever allocated, in order of id.
     pub fn sites(&self) -> impl Iterator<Item = (SiteId, &Site)> {
         (0..).map(SiteId).zip(&self.sites).filter_map(|(id, site)| Some((id, site.as_deref()?)))
     }
@@ -233,25 +269,29 @@ impl Ledger {
         self.touched.iter().filter_map(|&id| Some((id, self.site(id)?)))
     }
 
+    /// The entry of one site, or `None` if it has never allocated.
     #[inline]
     pub fn site(&self, id: SiteId) -> Option<&Site> {
         self.sites.get(id.0 as usize)?.as_deref()
     }
 
-    /// What the site held when all together held the most.
+    /// What the site held when the total of all sites was at its peak.
     pub fn at_peak(&self, site: &Site) -> Amount {
         if site.peak == self.peak { site.at_peak } else { site.live.all }
     }
 
+    /// The step in which the total of all sites reached its peak, counting from 1.
     pub fn peak_step(&self) -> u64 {
         self.peak_step
     }
 
+    /// How many high-water marks all the sites together have set. While it stays the same, no site
+    /// has set a new one.
     pub fn records(&self) -> u64 {
         self.records
     }
 
-    /// The end of the latest step that the trends have seen.
+    /// The time at the end of the latest step that the trends have seen.
     pub fn now(&self) -> Time {
         self.now
     }

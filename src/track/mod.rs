@@ -1,8 +1,12 @@
-//! Who allocated what, and when.
+//! Tracking which code allocated each block, and in which step of the job.
 //!
 //! - A *site* is a whole call stack, by source line.
-//! - A *step* is one iteration of the job's main loop. It ends at the first allocation of the
-//!   next, so every site is sampled at the same point of the loop.
+//! - A *step* is one iteration of the job's main loop. It ends at the first allocation of the next,
+//!   so every site is sampled at the same point of the loop.
+//!
+//! For each request, the [`Tracker`] interns the caller's stack in [`Stacks`] and shows it to the
+//! [`Clock`], which finds steps. The [`Ledger`] accounts for the block under its site, and adds a
+//! sample to each changed site's [`Trend`] when a step ends. Leaks are diagnosed from those trends.
 #![forbid(unsafe_code)]
 
 mod ledger;
@@ -29,10 +33,13 @@ use crate::pool::{Allocation, Pool, Tag};
 use steps::Tick;
 use timeline::Timeline;
 
-/// Kept apart from the pool's peaks, which frameworks reset.
+/// The most memory in use over some period. The tracker keeps its own peaks, because frameworks
+/// reset the pool's.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Peaks {
+    /// The most bytes allocated at once.
     pub allocated: u64,
+    /// The most bytes reserved at once.
     pub reserved: u64,
 }
 
@@ -57,21 +64,30 @@ impl Peaks {
 /// A step whose peak was the highest yet and well above the usual, with the block to blame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Surge {
+    /// The site that allocated the unusually large block.
     pub site: SiteId,
+    /// That block, compared with the site's usual sizes.
     pub outlier: Outlier,
+    /// The most bytes allocated at once during the step.
     pub peak: u64,
+    /// The median of the earlier steps' peaks.
     pub usual_peak: u64,
 }
 
+/// The history of one device's allocations, by site and by step.
 #[derive(Default)]
 pub struct Tracker {
     stacks: Stacks,
     clock: Clock,
     ledger: Ledger,
     timeline: Timeline,
+    /// The peaks of the open step, which is the one in progress.
     step_peaks: Peaks,
+    /// The peaks over all steps that have ended.
     earlier_peaks: Peaks,
+    /// A histogram of each step's peak of allocated bytes.
     peak_sizes: sizes::Sizes,
+    /// The latest surge, until it is taken.
     surge: Option<Surge>,
 }
 
@@ -89,23 +105,26 @@ impl Tracker {
         self.ledger.tag(site)
     }
 
+    /// Accounts for a block that `pool` has just handed out.
     #[inline]
     pub fn allocated(&mut self, block: &Allocation, pool: &Pool) {
         self.ledger.add(block);
         self.step_peaks = self.step_peaks.max(Peaks::of(pool));
     }
 
+    /// Accounts for a block that the job has freed.
     #[inline]
     pub fn freed(&mut self, block: &Allocation) {
         self.ledger.remove(block);
     }
 
+    /// Applies what the job says about its progress, which may end a step.
     pub fn signal(&mut self, signal: &Signal, pool: &Pool) {
         self.clock.signal(signal);
         self.apply_ticks(pool);
     }
 
-    /// Forgets the history, as a forked child must. Live blocks stay on the books.
+    /// Forgets the history, as a forked child must. Live blocks are still counted.
     pub fn restart(&mut self, pool: &Pool) {
         self.clock.restart();
         self.apply_ticks(pool);
@@ -117,6 +136,7 @@ impl Tracker {
         self.clock.finish();
     }
 
+    /// Applies the step ends and restarts that the clock has queued to the ledger and the timeline.
     #[cold]
     fn apply_ticks(&mut self, pool: &Pool) {
         for at in 0..self.clock.ticks.len() {
@@ -145,6 +165,7 @@ impl Tracker {
         self.clock.ticks.clear();
     }
 
+    /// Looks for the block to blame, if `peak` is more than a quarter above the median step's.
     fn find_surge(&self, peak: u64, step: u64) -> Option<Surge> {
         let usual_peak =
             self.peak_sizes.percentile(50).filter(|&usual| peak > usual + usual / 4)?;
@@ -161,6 +182,8 @@ impl Tracker {
         })
     }
 
+    /// Whether the site's work is [`Work::Plain`] or a data loader's. Such a line does not stand
+    /// for many layers or parameters, so its blocks can be compared with each other.
     pub fn is_plain(&self, site: SiteId) -> bool {
         matches!(self.stacks.work(site), Work::Plain | Work::Loader)
     }
@@ -170,27 +193,33 @@ impl Tracker {
         self.ledger.cut_short = true;
     }
 
+    /// Returns the latest surge since the previous call, if there was one.
     pub fn take_surge(&mut self) -> Option<Surge> {
         self.surge.take()
     }
 
+    /// The interned call stacks, which give each [`SiteId`] its meaning.
     pub fn stacks(&self) -> &Stacks {
         &self.stacks
     }
 
+    /// The count of steps, epochs and phases.
     pub fn clock(&self) -> &Clock {
         &self.clock
     }
 
+    /// The account of what each site holds.
     pub fn ledger(&self) -> &Ledger {
         &self.ledger
     }
 
+    /// The pool's usage at the ends of steps, oldest first. In a long job a row covers many steps.
     pub fn timeline(&self) -> &[Row] {
         self.timeline.rows()
     }
 
-    /// The most allocated in the latest quarter of the job, which leaves out start-up searches.
+    /// The most bytes allocated in the latest quarter of the job. This leaves out the peaks of
+    /// start-up searches, such as autotuning.
     pub fn recent_peak(&self) -> u64 {
         let rows = self.timeline();
         rows[rows.len() * 3 / 4..]
@@ -199,6 +228,7 @@ impl Tracker {
             .fold(self.step_peaks.allocated, u64::max)
     }
 
+    /// The peaks of the whole job, including the open step.
     pub fn peaks(&self) -> Peaks {
         self.earlier_peaks.max(self.step_peaks)
     }

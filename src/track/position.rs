@@ -7,18 +7,27 @@
 use super::{Frame, Role};
 use std::sync::Arc;
 
+/// What a whole stack is doing, as decided by the roles of its functions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Work {
+    /// None of the other kinds, such as a tensor operation in the job's own loop.
     Plain,
+    /// A data loader is starting or fetching a batch.
     Loader,
+    /// A model is being called.
     Model,
+    /// A backward pass is running.
     Backward,
+    /// An optimizer is running, outside any closure that it calls.
     Optimizer,
+    /// Parameters are being created or moved.
     Parameters,
 }
 
 impl Work {
-    /// The work under these frames (outermost first), and how many of them lie above it.
+    /// The work of a stack with these roles (outermost first), and how many frames come before that
+    /// work begins. The outermost role decides, except that an optimizer gives way to any work or
+    /// closure that it calls.
     pub(super) fn of(roles: &[Role]) -> (Self, usize) {
         let mut optimizer = None;
         for (depth, role) in roles.iter().enumerate() {
@@ -36,30 +45,35 @@ impl Work {
     }
 }
 
-/// Functions are numbered as first seen, which orders those called from the same place.
+/// One frame of a position. Functions are numbered in the order first seen, which orders those that
+/// are called from the same place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct Point {
     pub function: u32,
     pub offset: u32,
 }
 
-/// Ends a cut stack, so that an optimizer's own work comes after the closure that it calls.
+/// Ends every position, and sorts after any real point. An optimizer's own work therefore comes
+/// after the closure that it calls.
 const CUT: Point = Point { function: u32::MAX, offset: u32::MAX };
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 struct PositionData {
+    /// The frames above the cut, outermost first. Positions are ordered lexicographically by these.
     points: Box<[Point]>,
     work: Work,
     entry_point: u32,
     in_user_code: bool,
 }
 
-/// Interned, so that the usual comparison is of two pointers.
+/// A place in the job's code, in program order. It is interned, so that the usual test for equality
+/// compares two pointers.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Position(Arc<PositionData>);
 
 impl Position {
-    /// `None` without frames, and while parameters are built, since those loops are never steps.
+    /// The position of a stack, given one point for each frame. `None` if there are no frames, or
+    /// if parameters are being made, since loops that do that are never steps.
     pub(super) fn of(frames: &[Frame], mut points: Vec<Point>) -> Option<Self> {
         let roles: Vec<Role> = frames.iter().map(|frame| frame.function.role).collect();
         let (work, depth) = Work::of(&roles);
@@ -77,17 +91,20 @@ impl Position {
         })
     }
 
+    /// The work that begins where the stack was cut.
     #[inline]
     pub fn work(&self) -> Work {
         self.0.work
     }
 
-    /// The user's outermost function. Each has loops of its own, as a helper thread does.
+    /// The number of the user's outermost function, or of the outermost of all if none is the
+    /// user's. Each entry point, such as a helper thread's, has loops of its own.
     #[inline]
     pub fn entry_point(&self) -> u32 {
         self.0.entry_point
     }
 
+    /// Whether the innermost frame above the cut is the user's own, and not a library's.
     pub fn in_user_code(&self) -> bool {
         self.0.in_user_code
     }

@@ -10,20 +10,24 @@ const PACKAGE_FOLDERS: [&str; 2] = ["/site-packages/", "/dist-packages/"];
 const PYTHON_PARTS: [&str; 3] = ["/lib/python3.", "/lib64/python3.", "/torchinductor_"];
 /// How the names of frozen modules, and of the code that `torch.fx` generates, begin.
 const PYTHON_PREFIXES: [&str; 2] = ["<frozen ", "<eval_with_key>"];
+/// Parts and beginnings of the paths of installed native code.
 const NATIVE_PARTS: [&str; 5] = ["/libtorch", "/libc10", "/libstdc++", "/libffi", "/lib-dynload/"];
 const NATIVE_PREFIXES: [&str; 4] = ["/usr/include/", "/usr/lib", "/usr/local/cuda", "/lib"];
-/// Templates and inline functions of these are compiled into the user's own program.
+/// Libraries' namespaces. Their templates and inline functions are compiled into the user's own
+/// program, so the path does not show whose they are.
 const NAMESPACES: [&str; 6] = ["std::", "__gnu_cxx::", "at::", "c10::", "torch::", "__libc_"];
 
-/// What a function means to the framework, as told by whoever reads the stack.
+/// What a function means to the framework. Whoever reads the stack assigns it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
     /// Calls a model or one of its layers.
     Model = 1,
+    /// Runs a backward pass.
     Backward,
+    /// Belongs to an optimizer.
     Optimizer,
-    /// The job's own code, called back by an optimizer.
+    /// May be the job's own code, called back by an optimizer.
     Closure,
     /// Fetches a batch.
     Loader,
@@ -34,10 +38,14 @@ pub enum Role {
     Plain = 0,
 }
 
+/// A function that appears in a call stack.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Function {
+    /// The path of its source file or, for native code, possibly of its binary.
     pub file: String,
+    /// The name that reports show for it.
     pub name: String,
+    /// What it means to the framework.
     pub role: Role,
     /// Whether it is installed code rather than the user's own.
     pub library: bool,
@@ -62,7 +70,7 @@ pub fn role(in_torch: Option<&str>, name: &str) -> Role {
     }
 }
 
-/// The rest of the path of `file`, if it lies below `folder`. That has no final slash.
+/// The rest of the path of `file`, if it lies below `folder`, which must have no final slash.
 pub fn below<'a>(file: &'a str, folder: &str) -> Option<&'a str> {
     file.strip_prefix(folder)?.strip_prefix('/')
 }

@@ -1,18 +1,21 @@
-//! The spread of a site's sizes, to within an eighth.
+//! A log-scale histogram of sizes, which gives percentiles to within an eighth.
 
+/// Each power of two is divided into `1 << STEP_BITS` buckets.
 const STEP_BITS: u32 = 3;
 
 struct Bucket {
+    /// The bucket's place on the scale: the sizes' exponent and their leading bits.
     class: u32,
     count: u64,
     largest: u64,
 }
 
-/// Buckets by ascending class.
+/// The histogram. Only buckets that are in use are stored, by ascending class.
 #[derive(Default)]
 pub struct Sizes(Vec<Bucket>);
 
 impl Sizes {
+    /// Counts one occurrence of `size`.
     pub(super) fn add(&mut self, size: u64) {
         let shift = (size | 1).ilog2().saturating_sub(STEP_BITS);
         let class = (shift << STEP_BITS) + (size >> shift) as u32;
@@ -25,11 +28,13 @@ impl Sizes {
         }
     }
 
+    /// How many sizes have been added.
     pub fn count(&self) -> u64 {
         self.0.iter().map(|bucket| bucket.count).sum()
     }
 
-    /// A size that occurred, and that at least `percent` of all do not exceed.
+    /// A size that occurred, and that at least `percent` per cent of all sizes do not exceed.
+    /// `None` if the histogram is empty.
     pub fn percentile(&self, percent: u64) -> Option<u64> {
         let (wanted, mut below) = (self.count() * percent, 0);
         let reaches = |bucket: &&Bucket| {

@@ -1,4 +1,7 @@
-//! Call stacks, interned. A stack is one index in a tree of source lines.
+//! Call stacks, interned in a trie of source lines. A site is the index of one node.
+//!
+//! Reading frames is slow, so what is known about a stack is cached under the caller's fingerprint.
+//! The trie and the cache are both bounded.
 
 use super::position::{Point, Position, Work};
 use super::roles::{Function, Role};
@@ -6,98 +9,119 @@ use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
-/// The tree holds this many lines, functions, and sites that allocate.
+/// The trie holds at most this many lines, functions, and sites that allocate.
 const MAX_NODES: usize = 1 << 19;
 const MAX_FUNCTIONS: usize = 1 << 16;
 const MAX_SITES: usize = 1 << 17;
-/// Stacks that need more share a *remainder* below this many of their outermost lines, or else
-/// [`SiteId::OVERFLOW`].
+/// A stack beyond those limits is cut to this many of its outermost lines. All stacks that begin
+/// with those lines share one site, a *remainder*, or else [`SiteId::OVERFLOW`].
 const REMAINDER_DEPTH: usize = 8;
 const MAX_REMAINDERS: usize = 1 << 10;
+/// The cache is emptied when it has this many fingerprints, or this many points in its positions.
 const MAX_CACHED_CALLS: usize = 1 << 17;
 const MAX_CACHED_POINTS: usize = 1 << 22;
 
+/// One level of a call stack.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Frame {
+    /// The function that is running.
     pub function: Arc<Function>,
+    /// The source line that it has reached, or 0 if it has no line numbers.
     pub line: u32,
-    /// Orders the calls within the function.
+    /// The offset of the current instruction, which orders the calls within the function.
     pub offset: u32,
 }
 
-/// Which model objects are being called. The numbers are only ever compared; 0 is none.
+/// Identifies the model objects that are being called. The numbers are only ever compared, and 0
+/// means none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Models {
+    /// The model that the job called.
     pub outermost: u64,
+    /// The layer that is running within it.
     pub innermost: u64,
 }
 
 /// What the framework is doing, beyond what the stack shows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Context {
-    /// A maths library asks for scratch space that it will keep.
+    /// Whether a maths library is asking for scratch space that it will keep.
     pub workspace: bool,
-    /// Operations are being recorded for a backward pass.
+    /// Whether operations are being recorded for a backward pass.
     pub grad_mode: bool,
 }
 
 /// The code that asks for memory.
 pub trait Caller {
-    /// Cheap to compute, and different wherever the frames or `context` differ.
+    /// A key for this stack. It must be cheap to compute, and differ wherever the frames or
+    /// `context` differ.
     fn fingerprint(&self) -> u64;
+    /// The model objects that are being called, which the frames alone do not tell apart.
     fn models(&self) -> Models;
-    /// Outermost first. Called only for a new fingerprint, with the device's lock held.
+    /// The stack, outermost first. It is read only for a fingerprint that is not cached, with the
+    /// device's lock held.
     fn frames(&self) -> Vec<Frame>;
-    /// Frames called from the last of `frames`, likewise. They tell sites apart, but say nothing
-    /// about where the job is in its loops.
+    /// Further frames, called from the last of `frames`, in the same order and read at the same
+    /// time. They tell sites apart, but say nothing about where the job is in its loops.
     fn inner_frames(&self) -> Vec<Frame> {
         Vec::new()
     }
+    /// What the framework is doing at this request.
     fn context(&self) -> Context;
 }
 
+/// Identifies a site: the index of its node in one [`Stacks`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SiteId(pub u32);
 
 impl SiteId {
-    /// The root of the tree: allocations with no stack.
+    /// The root of the trie, and the site of allocations that have no stack.
     pub const UNKNOWN: Self = Self(0);
+    /// The site shared by stacks that are beyond the limits, once no more remainders can be added.
     pub const OVERFLOW: Self = Self(1);
 }
 
 /// What is known about one fingerprint.
 #[derive(Clone)]
 pub struct Call {
+    /// The site that its blocks are counted under.
     pub site: SiteId,
-    /// Tells apart stacks that share their lines.
+    /// A hash of the frames' functions and offsets, which tells apart stacks that share their
+    /// lines.
     pub exact: u64,
-    /// `None` for calls that say nothing about where the job is in its loops.
+    /// Where the job is in its loops. `None` for calls that say nothing about that: those with no
+    /// frames, those that make parameters, and requests for a workspace.
     pub position: Option<Position>,
 }
 
+/// The label on an edge of the trie.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Edge {
-    /// `offset` tells apart the calls of a function that has no lines, and is otherwise 0.
-    Line {
-        function: u32,
-        line: u32,
-        offset: u32,
-    },
+    /// One frame. `offset` tells apart the calls of a function that has no lines, and is otherwise
+    /// 0.
+    Line { function: u32, line: u32, offset: u32 },
+    /// A leaf that keeps a stack's workspaces apart from its other blocks.
     Workspace,
+    /// A leaf that stands for all the stacks below its parent that did not fit.
     Remainder,
 }
 
+/// The interned call stacks, and the cache that finds one by its fingerprint.
 pub struct Stacks {
     functions: Vec<Arc<Function>>,
     function_ids: FxHashMap<Arc<Function>, u32>,
-    /// The parent of each site, and the step from there. The two fixed sites have none.
+    /// The parent of each site, and the edge from there. The two fixed sites have none.
     nodes: Vec<Option<(SiteId, Edge)>>,
     children: FxHashMap<(SiteId, Edge), SiteId>,
+    /// The cache, by fingerprint.
     calls: FxHashMap<u64, Call>,
+    /// The cached calls' positions, interned.
     positions: FxHashSet<Position>,
     cached_points: usize,
+    /// The sites that may have an entry in the ledger, besides the remainders.
     admitted: FxHashSet<SiteId>,
     remainders: usize,
+    /// The sites that have allocated in grad mode.
     recorded: FxHashSet<SiteId>,
 }
 
@@ -139,6 +163,7 @@ impl Stacks {
         self.calls.entry(caller.fingerprint()).or_insert(call)
     }
 
+    /// Reads the caller's frames, adds them to the trie as far as they fit, and finds the position.
     fn describe(&mut self, caller: &dyn Caller) -> Call {
         let (frames, Context { workspace, grad_mode }) = (caller.frames(), caller.context());
         let inner_frames = caller.inner_frames();
@@ -189,7 +214,8 @@ impl Stacks {
         self.function_ids.get(function).copied()
     }
 
-    /// Moves `site` along `edge`, if that is known or there is room for it.
+    /// Moves `site` along `edge`, and returns false if that edge is new and there is no room for
+    /// it.
     fn descend(&mut self, site: &mut SiteId, edge: Edge) -> bool {
         self.child(*site, edge, self.has_room()).map(|child| *site = child).is_some()
     }
@@ -202,13 +228,13 @@ impl Stacks {
         self.children.get(&(parent, edge)).copied()
     }
 
-    /// Whether the site may have a place in the ledger.
+    /// Gives the site a place in the ledger if there is room, and returns whether it has one.
     fn admit(&mut self, site: SiteId) -> bool {
         self.admitted.contains(&site)
             || self.admitted.len() < MAX_SITES && self.admitted.insert(site)
     }
 
-    /// The site shared by the stacks that go on from the outermost lines of `known`.
+    /// The site for a stack that did not fit. `known` is as much of that stack as the trie has.
     fn remainder(&mut self, known: SiteId) -> SiteId {
         let parent = |site: &SiteId| self.nodes[site.0 as usize].map(|(parent, _)| parent);
         let path: Vec<_> = std::iter::successors(Some(known), parent).collect();
@@ -229,6 +255,7 @@ impl Stacks {
         site == SiteId::OVERFLOW || self.edges(site).next() == Some(Edge::Remainder)
     }
 
+    /// The edges from a site up to the root.
     fn edges(&self, site: SiteId) -> impl Iterator<Item = Edge> {
         let node = |site: SiteId| self.nodes[site.0 as usize];
         std::iter::successors(node(site), move |&(parent, _)| node(parent)).map(|(_, edge)| edge)
@@ -247,6 +274,7 @@ impl Stacks {
         self.recorded.contains(&site)
     }
 
+    /// Whether the site's blocks are a maths library's scratch space.
     pub fn is_workspace(&self, site: SiteId) -> bool {
         self.edges(site).next() == Some(Edge::Workspace)
     }

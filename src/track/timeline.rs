@@ -4,15 +4,20 @@ use crate::pool::Usage;
 
 const MAX_ROWS: usize = 1024;
 
-/// The pool at the end of `step`. The peaks cover every step since the previous row.
+/// The pool at the end of one step. The peaks cover every step since the previous row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Row {
+    /// The last step that the row covers, counting from 1.
     pub step: u64,
+    /// That step's epoch, counting from 1.
     pub epoch: u64,
-    /// An index into the clock's phases.
+    /// That step's phase, as an index into the clock's phases.
     pub phase: usize,
+    /// How the pool's memory was used when the step ended.
     pub usage: Usage,
+    /// The most bytes allocated at once.
     pub peak_allocated: u64,
+    /// The most bytes reserved at once.
     pub peak_reserved: u64,
 }
 
@@ -26,14 +31,16 @@ impl Row {
     }
 }
 
-/// One row a step, until that is too many; then one for two steps, for four, and so on.
+/// A series with one row for each step, which halves its resolution whenever it exceeds `MAX_ROWS`.
 #[derive(Default)]
 pub struct Timeline {
     rows: Vec<Row>,
+    /// Each row covers `1 << halvings` steps.
     halvings: u32,
 }
 
 impl Timeline {
+    /// Adds a step's row, or merges it into the last row if that covers the same interval.
     pub(super) fn push(&mut self, row: Row) {
         let halvings = self.halvings;
         match self.rows.last_mut() {
@@ -48,6 +55,7 @@ impl Timeline {
         }
     }
 
+    /// The rows, oldest first.
     pub fn rows(&self) -> &[Row] {
         &self.rows
     }

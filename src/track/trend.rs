@@ -1,45 +1,58 @@
 //! How one site's live bytes move from step to step, in constant space.
+//!
+//! A leak keeps setting high-water marks, so a trend keeps a downsampled series of those in place
+//! of every sample. It also keeps the max drawdown and the rising lows, which tell a leak from
+//! memory that is cleared now and then.
 
 use super::steps::Time;
 
 const MAX_RECORDS: usize = 64;
-/// A pause this many times longer than those around it marks a new beginning.
+/// A pause between high-water marks that is over this many times as long as the others is a break:
+/// the growth after it counts as a new beginning.
 pub const BREAK: u64 = 4;
 
-/// A site at the end of a step.
+/// A sample of one site, taken at the end of a step.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Level {
+    /// When the sample was taken.
     pub time: Time,
+    /// The site's live bytes, as requested and rounded to the pool's grain.
     pub bytes: u64,
+    /// How many live blocks it had.
     pub blocks: u64,
     /// In how many steps the site has allocated so far.
     pub active_steps: u64,
 }
 
-/// A level above all before it.
+/// A high-water mark: a level above all before it in its series.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Record {
+    /// The sample that set the mark.
     pub level: Level,
-    /// How many records came before.
+    /// How many records came before it, including those dropped by thinning.
     pub ordinal: u64,
     /// How many of those, and this one, were set in training steps.
     pub in_training: u64,
-    /// The longest wait for a record since the previous one kept.
+    /// The longest wait from one record to the next, since the previous record that was kept.
     pub pause: Time,
 }
 
-/// A thinned series of records. The first, the last, and those after a long pause are kept.
+/// A series of high-water marks, thinned as it grows so that its size is bounded. The first and the
+/// last are always kept, and those after a long pause are preferred.
 #[derive(Clone, Debug, Default)]
 pub struct HighWaterMarks {
     records: Vec<Record>,
+    /// New records are kept about `1 << thinnings` ordinals apart.
     thinnings: u32,
 }
 
+/// The longer of two pauses, on each of the two clocks.
 fn longer(a: Time, b: Time) -> Time {
     Time { steps: a.steps.max(b.steps), train_steps: a.train_steps.max(b.train_steps) }
 }
 
 impl HighWaterMarks {
+    /// The records that have been kept, oldest first.
     pub fn records(&self) -> &[Record] {
         &self.records
     }
@@ -53,11 +66,13 @@ impl HighWaterMarks {
         self.thinnings = 0;
     }
 
-    /// Whether the climb was one of ever more blocks, and `level` adds none.
+    /// Whether the series rose by gaining blocks, and `level` has no more blocks than its last
+    /// record.
     fn has_stopped_piling_up(&self, level: Level) -> bool {
         matches!(self.records[..], [first, .., last] if last.level.blocks > first.level.blocks + 2 && level.blocks <= last.level.blocks)
     }
 
+    /// Appends a record, and drops the previous one if that is too close to the one before it.
     fn push(&mut self, level: Level, training: bool) {
         let mut record =
             Record { level, ordinal: 0, in_training: training.into(), pause: Time::default() };
@@ -83,15 +98,19 @@ impl HighWaterMarks {
         }
     }
 
+    /// Whether the record follows a pause far longer than the next, and so may be where growth
+    /// began.
     fn is_landmark(&self, at: usize) -> bool {
         self.records[at].pause.steps > BREAK * self.records[at + 1].pause.steps
     }
 
+    /// Drops a record. The next one takes over its pause, if that is the longer.
     fn merge_into_next(&mut self, at: usize) {
         let dropped = self.records.remove(at);
         self.records[at].pause = longer(self.records[at].pause, dropped.pause);
     }
 
+    /// Drops every other record, but not the first, the last or the one after the longest pause.
     fn thin(&mut self) {
         self.thinnings =
             (self.records[MAX_RECORDS - 1].ordinal / (MAX_RECORDS as u64 / 2)).max(1).ilog2() + 1;
@@ -105,25 +124,32 @@ impl HighWaterMarks {
     }
 }
 
-/// An unbroken run of falls.
+/// An unbroken run of falls in a site's live bytes.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Decline {
+    /// How many samples in a row were lower than the one before.
     pub falls: u64,
+    /// How many blocks the site lost in those falls.
     pub blocks: u64,
 }
 
+/// A summary of one site's samples, from which a leak can be diagnosed.
 #[derive(Clone, Debug, Default)]
 pub struct Trend {
     /// The level at the latest change.
     pub level: Level,
+    /// The site's high-water marks.
     pub peaks: HighWaterMarks,
     /// The latest run of rising lows, each where a fall turned into a rise. It shows a leak
     /// beneath memory that is cleared now and then.
     pub troughs: HighWaterMarks,
-    /// The released name of [`Self::max_drawdown`]. A field cannot be re-exported.
+    /// The max drawdown in bytes; use [`Self::max_drawdown`]. The field keeps its released name,
+    /// because a field cannot be re-exported under another.
     #[doc(hidden)]
     pub swing: u64,
+    /// The most bytes in any sample.
     high: u64,
+    /// The falls since the latest rise. They show a site whose blocks another site is replacing.
     pub decline: Decline,
 }
 
@@ -133,7 +159,8 @@ impl Trend {
         self.swing
     }
 
-    /// Notes a level that differs from the previous one. Returns whether it is a new high.
+    /// Adds a sample that differs from the previous one. Returns whether it was recorded as a
+    /// high-water mark.
     pub(super) fn push(&mut self, level: Level, training: bool) -> bool {
         let previous = std::mem::replace(&mut self.level, level);
         if level.bytes < previous.bytes {
@@ -153,7 +180,8 @@ impl Trend {
         }
         self.high = level.bytes;
         if self.peaks.has_stopped_piling_up(level) {
-            // A full queue of mixed sizes wanders. Well beyond that, its blocks themselves are growing.
+            // A full queue of mixed sizes reaches new highs by chance, so those are ignored. At
+            // over 1.5 times the last mark, the blocks themselves are growing: start a new series.
             if 2 * level.bytes <= 3 * self.peaks.high() {
                 return false;
             }

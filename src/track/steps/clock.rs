@@ -1,4 +1,9 @@
-//! The job's steps, epochs and phases: found by its lanes, unless the job says otherwise.
+//! Counting the job's steps, epochs and phases.
+//!
+//! Each entry point, such as the main script or a helper thread, has a loop detector of its own.
+//! One of them is the *leader*, whose steps are the job's, and the rest are *followers*. Epochs
+//! come from the most reliable sign that the job gives. What the job says with a [`Signal`]
+//! overrides what is detected.
 
 use super::detector::{EndedSteps, LoopDetector, LoopEvent, StepKind, Visit};
 use crate::track::stack::{Call, Models};
@@ -6,21 +11,27 @@ use serde::{Deserialize, Serialize};
 
 const MAX_DETECTORS: usize = 64;
 const MAX_PHASES: usize = 256;
-/// Another lane takes over once it has made this many steps while the leader did nothing.
+/// A follower becomes the leader once followers have ended this many steps while the leader
+/// allocated nothing.
 const TAKEOVER_STEPS: u64 = 8;
 
 /// What the job or its framework says about its progress.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Signal {
-    /// From the first of these on, steps are no longer looked for.
+    /// A step has ended. The first of these restarts the count, and detected steps are ignored from
+    /// then on.
     Step,
-    /// Likewise for epochs.
+    /// A new epoch begins. From the first of these on, other signs of epochs are ignored.
     Epoch,
-    /// Names the phase, or goes back to finding it.
+    /// Names the phase of the steps that follow. With `None`, they are named after their kind
+    /// again.
     Phase(Option<String>),
-    /// A variable that counts epochs is in sight of the backward pass; whether it has changed.
-    EpochCounter { changed: bool },
-    /// A data loader was started from the place that this number stands for.
+    /// A variable that counts epochs was found in the code that runs the backward pass.
+    EpochCounter {
+        /// Whether its value has changed since it was last seen.
+        changed: bool,
+    },
+    /// A pass over a data loader was started. The number identifies the place in the code.
     LoaderPass(u64),
 }
 
@@ -28,71 +39,88 @@ pub enum Signal {
 /// long evaluation does not look like a plateau.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Time {
+    /// How many steps of any kind have ended.
     pub steps: u64,
+    /// How many of those were training steps.
     pub train_steps: u64,
 }
 
+/// All the steps that share one name.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Phase {
+    /// `train`, `eval`, `other`, or a name that the job gave.
     pub name: String,
+    /// How many steps have ended in this phase.
     pub steps: u64,
 }
 
-/// The stronger source silences the weaker.
+/// A sign of a new epoch, weakest first. Once one has been used, weaker ones are ignored.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 enum EpochSource {
+    /// Training resumed after evaluation, or a loop around the evaluation loop went round.
     #[default]
     Loops,
+    /// The data loader that fed the first step was started again from the same place.
     Loader,
+    /// A variable that counts epochs changed.
     Counter,
+    /// The job sent `Signal::Epoch`.
     Job,
 }
 
+/// A change of the clock, queued for the tracker to apply to the ledger and the timeline.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Tick {
-    Step {
-        now: Time,
-        epoch: u64,
-        opens_epoch: bool,
-        training: bool,
-        phase: usize,
-    },
+    /// One step has ended, or a batch of them. `opens_epoch` says that it was the first of `epoch`,
+    /// and `phase` is an index into the clock's phases.
+    Step { now: Time, epoch: u64, opens_epoch: bool, training: bool, phase: usize },
     /// The count starts again from zero.
     Restart,
 }
 
+/// The part of the clock that a restart resets.
 #[derive(Default)]
 struct Count {
     now: Time,
     epochs: u64,
     phases: Vec<Phase>,
     last_kind: StepKind,
-    /// The strongest kind of step so far. Only such a step opens an epoch that was found.
+    /// The strongest kind of step so far. Only such a step opens an epoch that was detected.
     top_kind: StepKind,
-    /// A new epoch begins with the first suitable step from this one on.
+    /// A new epoch is pending. The first suitable step after this many steps will open it.
     epoch_due: Option<u64>,
 }
 
+/// Counts the steps, epochs and phases of one device.
 #[derive(Default)]
 pub struct Clock {
     count: Count,
-    /// The first leads: its steps are the job's.
+    /// The loop detector of each entry point. The first is the leader.
     detectors: Vec<(u32, LoopDetector)>,
+    /// How many steps the followers have ended since the leader last allocated.
     follower_steps: u64,
+    /// A buffer for a detector's events, reused between allocations.
     events: Vec<LoopEvent>,
+    /// The changes that the tracker has yet to apply.
     pub(crate) ticks: Vec<Tick>,
 
     manual_steps: bool,
+    /// The phase names that the job has given. `phase` is the index of the current one.
     phase_names: Vec<String>,
     phase: Option<u32>,
+    /// The strongest sign of epochs that has been used.
     epoch_source: EpochSource,
+    /// Whether an epoch variable has been seen, even if it has yet to change.
     has_epoch_counter: bool,
+    /// The place from which a data loader was last started.
     latest_pass: Option<u64>,
-    /// The loader pass that fed the first step of the top kind.
+    /// The place of the loader pass that fed the first step of `top_kind`. Another pass from there
+    /// begins an epoch.
     feeder: Option<u64>,
 }
 
 impl Clock {
+    /// Shows a request to the loop detector of its entry point, and queues ticks if steps end.
     #[inline]
     pub(crate) fn observe(&mut self, call: &Call, models: Models, size: u64) {
         let Some(position) = &call.position else { return };
@@ -111,6 +139,7 @@ impl Clock {
         }
     }
 
+    /// Adds a detector and returns its index. If there are too many, it evicts the first follower.
     #[cold]
     fn open_detector(&mut self, key: u32) -> usize {
         if self.detectors.len() == MAX_DETECTORS {
@@ -120,6 +149,8 @@ impl Clock {
         self.detectors.len() - 1
     }
 
+    /// Acts on the events of detector `index`. A follower's steps are counted only if it takes
+    /// over, which it does at once if they are of a stronger kind than any work of the leader's.
     #[cold]
     fn apply_events(&mut self, mut index: usize) {
         let mut events = std::mem::take(&mut self.events);
@@ -147,6 +178,8 @@ impl Clock {
         self.events = events;
     }
 
+    /// Makes detector `index` the leader. It counts the old leader's open step, and then the steps
+    /// that followers have ended since the old leader last allocated.
     fn hand_over(&mut self, index: usize, ended: EndedSteps) {
         if let Some(unfinished) =
             self.detectors[0].1.open_step().filter(|_| self.count.now.steps > 0)
@@ -159,11 +192,13 @@ impl Clock {
         self.end(EndedSteps { count, ..ended });
     }
 
+    /// Starts the count again from zero. The detectors keep what they know about the job's loops.
     pub(crate) fn restart(&mut self) {
         self.count = Count::default();
         self.ticks.push(Tick::Restart);
     }
 
+    /// Counts steps that have ended, opens an epoch if one is due, and queues the tick.
     fn end(&mut self, EndedSteps { kind, count, phase }: EndedSteps) {
         let training = kind == StepKind::Train;
         let resumes = training
@@ -174,6 +209,8 @@ impl Clock {
             self.suggest_epoch(EpochSource::Loops, 0);
         }
         let by_job = self.epoch_source == EpochSource::Job;
+        // The first step of a stronger kind shows which loader feeds the main loop. A pending epoch
+        // is dropped, unless the job asked for it.
         if kind > self.count.top_kind || self.count.now.steps == 0 {
             self.feeder = self.latest_pass;
             self.count.epoch_due = self.count.epoch_due.filter(|_| by_job);
@@ -197,6 +234,7 @@ impl Clock {
         });
     }
 
+    /// The index of a step's phase in `count.phases`, where it is added if it is new.
     fn phase_slot(&mut self, kind: StepKind, named: Option<u32>) -> usize {
         let name = match (named, kind) {
             (Some(named), _) => &self.phase_names[named as usize],
@@ -211,6 +249,8 @@ impl Clock {
         })
     }
 
+    /// Schedules a new epoch after `after_steps` more steps, unless a stronger source is in use.
+    /// The first sign from a stronger source discards the epochs that weaker ones counted.
     fn suggest_epoch(&mut self, source: EpochSource, after_steps: u64) {
         if source > self.epoch_source {
             self.count.epochs = self.count.epochs.min(1);
@@ -226,6 +266,7 @@ impl Clock {
         self.detectors.first().filter(|_| !self.manual_steps)?.1.open_step()
     }
 
+    /// Applies what the job says about its progress.
     pub(crate) fn signal(&mut self, signal: &Signal) {
         match signal {
             Signal::Step => {
@@ -256,6 +297,7 @@ impl Clock {
         }
     }
 
+    /// Interns a phase name. Names beyond the limit share the last number.
     fn phase_number(&mut self, name: &str) -> u32 {
         let known = self.phase_names.iter().position(|known| known == name);
         known.unwrap_or_else(|| {
@@ -277,18 +319,22 @@ impl Clock {
         }
     }
 
+    /// How many steps have ended. The open step is not included.
     pub fn now(&self) -> Time {
         self.count.now
     }
 
+    /// How many epochs have begun. It is 0 until the first step ends.
     pub fn epochs(&self) -> u64 {
         self.count.epochs
     }
 
+    /// The phases, in the order in which their first steps ended.
     pub fn phases(&self) -> &[Phase] {
         &self.count.phases
     }
 
+    /// Whether the job marks its own steps with [`Signal::Step`].
     pub fn has_manual_steps(&self) -> bool {
         self.manual_steps
     }

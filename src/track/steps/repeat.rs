@@ -1,34 +1,41 @@
 //! Iterations of a loop whose body allocates at one position only, such as `for x in xs: model(x)`.
 //!
-//! The position never changes, so the sign of a new call is that its first allocation, the
-//! *marker*, comes again: the same stack in the same layer. Two things can mislead. The first call
-//! may begin with allocations that no later call makes, and a call may begin with a loop of its
-//! own, such as one over the images of a batch. So returns are trusted only after a few, and the
-//! count is then made good.
+//! The position never changes, so there is no back edge to see. The sign of a new call is that its
+//! first allocation, the *marker*, *returns*: the same stack allocates again in the same layer.
+//!
+//! Two things can mislead. The first call may begin with allocations that no later call makes, and
+//! a call may begin with a loop of its own, such as one over the images of a batch. So the marker
+//! is trusted only after several returns, which are then counted all at once.
 
-/// How many of a call's first allocations may stand in for the very first.
+/// How many of a call's first distinct allocations are candidates for the marker.
 const CANDIDATES: usize = 16;
-/// Returns that prove the marker, and that prove a later candidate in its place.
+/// The marker is trusted after this many returns.
 const PROOF: u64 = 8;
+/// A marker that has not returned is replaced once a later candidate has returned this often.
 const PROOF_OF_SUBSTITUTE: u64 = 24;
-/// A run of allocations this many times the gap between returns shows that those were not calls.
+/// If the marker stays away for over this many times the gap between its returns, those returns
+/// were a loop at the start of one call, and not separate calls.
 const TAIL: u64 = 4;
 
-/// A batch is at most this long, and at most one in this many of the iterations so far.
+/// A batch has at most `MAX_BATCH` iterations, and at most one in `BATCHES_SO_FAR` of those so far.
 const MAX_BATCH: u64 = 512;
 const BATCHES_SO_FAR: u64 = 64;
 
-/// Iterations of a loop that runs no model, ended together. Each may be a single allocation, which
-/// costs much less than ending a step.
+/// Iterations of a loop that runs no model, held back so that they end together. Each may be a
+/// single allocation, which costs much less than ending a step.
 #[derive(Default)]
 pub(super) struct IterationBatch {
+    /// How many iterations have been seen but not yet ended as steps.
     pub held: u64,
+    /// How many to hold before they are ended. It is 0 at first, so that each ends at once.
     pub size: u64,
+    /// How many iterations the earlier batches had.
     ended: u64,
 }
 
 impl IterationBatch {
-    /// Sizes vary, so that they cannot fall in step with a pattern in the loop.
+    /// Notes a batch of `ended` iterations, and chooses the size of the next. Sizes have
+    /// pseudo-random jitter, so that the samples cannot fall in step with a pattern in the loop.
     pub(super) fn grow(&mut self, ended: u64) {
         self.ended += ended;
         let longest = (self.ended / BATCHES_SO_FAR).min(MAX_BATCH);
@@ -37,28 +44,39 @@ impl IterationBatch {
     }
 }
 
+/// An allocation near the start of a call, which may serve as the marker.
 struct Candidate {
+    /// Identifies its exact stack and its layer.
     key: u64,
+    /// The size of its first block.
     size: u64,
+    /// How many of its returns have yet to be counted as iterations.
     returns: u64,
 }
 
+/// Counts the calls that are made one after another at the current position.
 #[derive(Default)]
 pub(super) struct Repeats {
     /// Distinct allocations in the order first seen. The first is the marker.
     candidates: Vec<Candidate>,
+    /// The key of the latest allocation.
     previous: u64,
+    /// Whether the marker is trusted, so that each return ends an iteration at once.
     proven: bool,
-    /// Allocations since the marker, and between its latest two returns.
+    /// How many allocations there have been since the marker was last seen.
     since: u64,
+    /// How many allocations apart the marker's latest return and the one before were; 0 if it has
+    /// not returned.
     period: u64,
-    /// A marker known to lie in a loop within the call, and the shortest gap that is a call.
+    /// The key of a marker known to lie in a loop within the call, and the gap that a return must
+    /// exceed to be a new call. It is remembered when the job leaves the position.
     inner_loop: (u64, u64),
 }
 
 impl Repeats {
-    /// The job has moved on. Returns the iterations not yet counted. One operation can make several
-    /// equal blocks, so a short run of a single key is none.
+    /// Starts afresh, because the job has moved to another position. Returns the iterations not yet
+    /// counted. One operation can make several equal blocks, so a short run of a single key counts
+    /// as none.
     #[inline]
     pub(super) fn leave(&mut self) -> u64 {
         self.discount_inner_loop();
@@ -69,6 +87,8 @@ impl Repeats {
         uncounted
     }
 
+    /// Discards the marker's uncounted returns if a long tail of other allocations has followed
+    /// them. See `TAIL`.
     fn discount_inner_loop(&mut self) {
         let shortest_call = TAIL * self.period;
         if let Some(marker) =
@@ -78,8 +98,11 @@ impl Repeats {
         }
     }
 
-    /// How many iterations this allocation shows to have ended. Where one operation is all that a
-    /// model does, a block below `1 / by_product` of its first is not a new call.
+    /// Notes an allocation, and returns how many iterations it shows to have ended.
+    ///
+    /// Where one operation is all that a model does, the same key comes again and again. A block
+    /// below `1 / by_product` of the size of that key's first is then a by-product of the
+    /// operation, and not a new call.
     #[inline]
     pub(super) fn observe(&mut self, key: u64, size: u64, by_product: u64) -> u64 {
         let directly_again = std::mem::replace(&mut self.previous, key) == key;
@@ -96,6 +119,8 @@ impl Repeats {
             }
             return 0;
         };
+        // The same key twice in a row is usually one operation that takes several blocks. It can be
+        // a return only for the newest candidate, and only if the block is no by-product.
         if directly_again
             && (at + 1 < self.candidates.len() || size < self.candidates[at].size / by_product)
         {
@@ -108,12 +133,15 @@ impl Repeats {
         if self.period > 0 || self.candidates[at].returns < PROOF_OF_SUBSTITUTE {
             return 0;
         }
+        // The marker has never returned, so it was first-call set-up. The earliest candidate that
+        // has returned takes its place.
         let first = self.candidates.iter().position(|candidate| candidate.returns > 0);
         self.candidates.drain(..first.unwrap_or(0));
         (self.proven, self.period, self.since) = (true, self.since, 0);
         std::mem::take(&mut self.candidates[0].returns)
     }
 
+    /// Notes a return of the marker, and returns how many iterations can now be counted.
     fn marker_returned(&mut self) -> u64 {
         self.discount_inner_loop();
         let (gap, marker) = (std::mem::take(&mut self.since), &mut self.candidates[0]);
