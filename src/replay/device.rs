@@ -1,4 +1,7 @@
-//! A device on which a file's events are acted out, and the report that comes of it.
+//! The device on which a trace or a snapshot is replayed, and the report that comes of it.
+//!
+//! It has a job's pool and tracker, over a driver with no memory, so a file gets the same diagnosis
+//! as a running job.
 
 use crate::device::{Device, DeviceName};
 use crate::driver::model::ModelDriver;
@@ -14,10 +17,13 @@ use std::sync::{Arc, Mutex, PoisonError};
 /// A file that has more than this reserved on one device is refused.
 pub const MAX_RESERVED: u64 = 4 * MAX_LIVE;
 
-/// It grants every request, since the job's were granted, and describes the card as it is told to.
+/// A driver that has addresses and no memory. It grants every request, since the job's were
+/// granted, and describes the card as [`ReplayDevice::set_room`] last set it.
 struct ReplayDriver {
     card: Arc<Mutex<Option<Card>>>,
+    /// The next segment's address. This is a bump allocator, which never reuses one.
     next: Address,
+    /// Provides the events and the pages.
     model: ModelDriver,
 }
 
@@ -54,15 +60,18 @@ impl Driver for ReplayDriver {
     }
 }
 
+/// A [`Device`] whose requests, and whose knowledge of the card, come from a file.
 pub struct ReplayDevice {
     pub device: Device,
+    /// What the file has said about the card so far, if anything.
     pub room: Option<Room>,
     /// Whether the job was under way when the file's history began.
     pub starts_late: bool,
+    /// The card as the driver describes it, shared with the driver.
     card: Arc<Mutex<Option<Card>>>,
 }
 
-/// For a trace with no header.
+/// The device for a trace with no header: `cuda:0`, with the default settings.
 impl Default for ReplayDevice {
     fn default() -> Self {
         Self::new(DeviceName::Cuda(0), Policy::default(), Header::default().tie_break())
@@ -70,19 +79,24 @@ impl Default for ReplayDevice {
 }
 
 impl ReplayDevice {
+    /// An empty device, of whose card nothing is known yet.
     pub fn new(name: DeviceName, policy: Policy, tie_break: TieBreak) -> Self {
         let card = Arc::<Mutex<_>>::default();
-        // The model's pages start at 2^50. PyTorch's viewer is exact below 2^53.
+        // Segments start at 2^52: above the model's pages, which start at 2^50, and below 2^53, up
+        // to which PyTorch's viewer holds addresses exactly.
         let model = ModelDriver::prompt(super::ROOMY);
         let driver = Box::new(ReplayDriver { card: card.clone(), next: 1 << 52, model });
         let device = Device::new(name, Pool::new(0, driver, policy, tie_break));
         Self { device, room: None, starts_late: false, card }
     }
 
+    /// The bytes that the pool has reserved now.
     pub fn reserved(&self) -> u64 {
         self.device.pool.stats().reserved_bytes.now()
     }
 
+    /// Sets the driver's card and the pool's limit from `room`, and returns that card. Its free
+    /// bytes allow for what is reserved now. `self.room` is left as it is.
     pub fn set_room(&mut self, room: Option<Room>) -> Option<Card> {
         let reserved = self.reserved();
         let card = room.map(|Room { total, outside, .. }| Card {
@@ -94,6 +108,8 @@ impl ReplayDevice {
         card
     }
 
+    /// Notifies the tracker of a request, and returns the tag for its block. It allocates nothing,
+    /// and any alerts are discarded.
     pub fn request(&mut self, size: u64, caller: &impl Caller) -> Tag {
         self.set_room(self.room);
         let tag = self.device.note_request(size, caller);
@@ -101,13 +117,15 @@ impl ReplayDevice {
         tag
     }
 
+    /// Passes a signal to the tracker. Any alerts are discarded.
     pub fn signal(&mut self, signal: &Signal) {
         self.set_room(self.room);
         self.device.signal(signal);
         self.device.take_alerts();
     }
 
-    /// A request for a block of `size` ran out of memory. The pool has already released its cache.
+    /// Diagnoses a request for a block of `size` that ran out of memory, at `time` in seconds since
+    /// 1970. The pool must already have released its cache.
     pub fn refuse(&mut self, size: u64, owner: Owner, site: SiteId, time: Option<f64>) {
         let refusal = Refusal {
             block_size: size,
@@ -121,6 +139,7 @@ impl ReplayDevice {
         self.device.note_refusal(&refusal, site, time, self.starts_late);
     }
 
+    /// Marks the job as over, and returns the device's report.
     pub fn report(&mut self) -> DeviceReport {
         self.set_room(self.room);
         self.device.finish();
@@ -128,7 +147,7 @@ impl ReplayDevice {
     }
 }
 
-/// The report of the file at `path`.
+/// Assembles the report of the file at `path`, whose name stands in for the program's.
 pub fn report_of(
     path: &Path,
     origin: Origin,

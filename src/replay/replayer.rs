@@ -1,5 +1,7 @@
-//! Acting a trace out on a device. The pool places the blocks again, and the notes say when it
-//! released segments and what it had to wait for.
+//! Replaying a trace on a device, in order to diagnose it.
+//!
+//! The pool places the blocks again. The trace's notes supply what depended on the real card: when
+//! segments were released, and how long freed blocks stayed pending.
 
 use super::ROOMY;
 use super::device::{MAX_RESERVED, ReplayDevice};
@@ -18,22 +20,29 @@ use crate::track::{Models, Signal, SiteId};
 use crate::units::{GIB, size};
 use rustc_hash::FxHashMap;
 
-/// Only the size of pages depends on it.
+/// The card's size while a block is placed, where the job's own is not used. Only the size of pages
+/// depends on it.
 const UNKNOWN_CARD: u64 = 80 * GIB;
+/// The size of a refused request is capped at this, so that sums with it cannot overflow.
 const MAX_REQUEST: u64 = 1 << 60;
-/// Diagnosing an error costs a visit to every block, and a report keeps only those at each end.
+/// Only this many of the first errors and of the last are diagnosed. Each costs a visit to every
+/// block, and a report keeps only those at each end.
 pub const ERRORS_AT_EACH_END: u64 = 64;
 
+/// A [`Sink`] that replays each event on a [`ReplayDevice`] as it is read.
 #[derive(Default)]
 pub struct TraceReplayer {
     pub target: ReplayDevice,
     pub definitions: Definitions,
-    /// Without notes, the trace's steps are taken as they stand, and no block is pending.
+    /// Whether a note has been read. Without notes, the trace's steps are taken as they stand, and
+    /// no block is ever pending.
     pub has_notes: bool,
     pub allocations: u64,
     pub errors: u64,
-    /// How many errors an earlier reading has counted.
+    /// How many errors the whole trace has, if an earlier pass has counted them.
     pub errors_in_all: Option<u64>,
+    /// The events and notes counted against [`MAX_OPS`]. A request and its caller's note count as
+    /// one.
     events: usize,
     streams: Streams,
     /// The private pools that have a user, by the file's names.
@@ -41,17 +50,23 @@ pub struct TraceReplayer {
     pools_ever: u64,
     /// The address of each live block that has any bytes, and whether another stream uses it.
     live: FxHashMap<u64, Option<(Address, bool)>>,
+    /// The freed blocks, by id, that wait for a note that other streams are done with them.
     pending: FxHashMap<u64, PendingBlock>,
-    /// What notes have said about the next event.
+    /// The pending blocks that notes have declared reusable. The next event makes them free.
     reusable: Vec<PendingBlock>,
+    /// How many segments of each size and stream the next event is to release.
     released: FxHashMap<(u64, u64), u64>,
+    /// The note that names the caller of the next request.
     next: Option<Note>,
+    /// The card's free bytes at the next refusal.
     free_bytes: Option<u64>,
+    /// The job's time in milliseconds since 1970, or 0 if no note has given it.
     time: u64,
 }
 
 impl TraceReplayer {
-    /// `room` is for a trace that has no notes. With `logs`, the pool gets a [`Log`].
+    /// A replayer for one pass over a trace. `room` describes the card for a trace that has no
+    /// notes. With `logs`, the pool gets a [`Log`].
     pub fn new(room: Option<Room>, logs: bool) -> Self {
         let mut replayer = Self::default();
         replayer.target.room = room;
@@ -61,6 +76,8 @@ impl TraceReplayer {
         replayer
     }
 
+    /// Counts an event, and first applies what the notes before it said: pending blocks become
+    /// free, and segments are released.
     pub fn begin_event(&mut self) {
         self.events += 1;
         self.reusable.drain(..).for_each(|held| self.target.device.pool.end_wait(held));
@@ -69,13 +86,16 @@ impl TraceReplayer {
         }
     }
 
-    /// CUDA gives small handles meanings of their own.
+    /// Makes up a handle for one of the file's streams. It avoids the small values, to which CUDA
+    /// gives meanings of their own.
     fn handle(&mut self, stream: u64) -> Checked<u64> {
         Ok(u64::from(self.streams.number(stream)?) << 8)
     }
 
-    /// Tells the tracker of a request. A step that it ends still has the pending blocks and the
-    /// segments that it releases.
+    /// Notifies the tracker of a request, and returns its tag, stream and pool.
+    ///
+    /// The tracker comes before [`Self::begin_event`], as it did in the job. So a step that the
+    /// request ends still counts the pending blocks and the segments that the request releases.
     fn request(&mut self, Request { size, stream, pool }: Request) -> Checked<(Tag, Owner)> {
         let calls = &self.definitions.calls;
         let caller = match self.next.take() {
@@ -99,7 +119,8 @@ impl TraceReplayer {
         Ok((tag, Owner { stream: self.handle(stream)?, pool: self.pools.get(&pool).copied() }))
     }
 
-    /// The job got its block, so a pool that finds no room is given more.
+    /// Allocates a block. The job got this block, so if the pool finds no room, the card is
+    /// enlarged and the request is tried again.
     fn place(&mut self, size: u64, owner: Owner, tag: Tag) -> Result<Allocation, PoolError> {
         let is_paged = self.target.device.pool.policy().paged;
         let room = match self.target.room {
@@ -118,6 +139,7 @@ impl TraceReplayer {
         }
     }
 
+    /// Like [`Self::place`], but in the owner's private pool if it has one.
     fn place_in_pool(
         &mut self,
         size: u64,
@@ -226,7 +248,7 @@ impl Sink for TraceReplayer {
 
     fn empty_cache(&mut self) {
         self.begin_event();
-        // This driver refuses nothing.
+        // The replay's driver never fails to release memory.
         let _ = self.target.device.pool.empty_cache(None);
     }
 
@@ -272,6 +294,7 @@ impl Sink for TraceReplayer {
             }
             Note::Holder(number) => {
                 if let Some(it) = numbered(&self.definitions.holders, number).cloned() {
+                    // A request for no bytes finds the site of the holder's call.
                     let tag = self
                         .target
                         .request(0, &self.definitions.calls.earlier_caller(it.call.into()));

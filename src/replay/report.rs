@@ -1,4 +1,4 @@
-//! From a trace to a report.
+//! Diagnosing a trace: replaying it, and adding notes on what the file cannot show.
 
 use super::ROOMY;
 use super::device::{ReplayDevice, add_excerpts, report_of};
@@ -8,15 +8,16 @@ use crate::trace::{Room, Sink, TraceError, feed, nothing_in_it, too_many_events}
 use crate::util::unpack;
 use std::path::Path;
 
-/// The report that the job would have written, as far as the trace shows it. `progress` hears how
-/// many of the file's bytes are done, and of how many.
+/// Diagnoses the trace at `path`, and returns the report that the job would have written, as far as
+/// the trace shows it. `progress` is called with the file's bytes read so far, and its size.
 pub fn report(path: &Path, progress: &mut dyn FnMut(u64, u64)) -> Result<Report, TraceError> {
     let (mut report, _) = replay_trace(path, false, progress)?;
     add_excerpts(&mut report);
     Ok(report)
 }
 
-/// The report, and the device as the trace leaves it. With `logs`, its pool has a [`super::Log`].
+/// Replays the trace at `path`. Returns its report, without source lines, and the device as the
+/// trace leaves it. With `logs`, the device's pool has a [`super::Log`].
 pub fn replay_trace(
     path: &Path,
     logs: bool,
@@ -25,6 +26,7 @@ pub fn replay_trace(
     let mut replayer = TraceReplayer::new(None, logs);
     let mut ending = feed(unpack::open(path, progress)?, &mut replayer)?;
     // Only the end shows which errors are the last and, with no notes, how much room the job had.
+    // If either matters, the trace is replayed a second time.
     let room = ending.as_ref().ok().and_then(|ending| ending.out_of_memory_in);
     let room = room.filter(|total| (1..=ROOMY).contains(total) && !replayer.has_notes);
     if (room.is_some() || replayer.errors > ERRORS_AT_EACH_END) && path.is_file() {

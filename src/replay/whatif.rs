@@ -1,4 +1,6 @@
-//! Playing a trace through a pool on the model driver.
+//! Replaying a trace through a pool alone, to measure it under other settings or on another card.
+//!
+//! The pool runs on the model driver, which has addresses and no memory.
 
 use crate::driver::model::ModelDriver;
 use crate::driver::{Counted, Stream};
@@ -9,23 +11,26 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
-/// A card that no trace fills.
+/// The size in bytes of a card that no trace fills.
 pub const ROOMY: u64 = 1 << 48;
 
-/// A replay that reached the end of its trace.
+/// The figures of a replay that reached the end of its trace.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Deserialize)]
 pub struct Run {
-    /// At the peak.
+    /// The most bytes that the pool had reserved.
     pub reserved: u64,
-    /// See [`Counted`].
+    /// How many calls the pool made to the driver, as [`Counted`] counts them.
     pub driver_calls: u64,
     /// How often the cache was released to make room.
     pub retries: u64,
+    /// The wall-clock time that the replay took.
     pub seconds: f64,
 }
 
-/// `None` if the trace runs out of memory on a card of this size. Work takes no time, so a block
-/// that another stream used is free again by the next request.
+/// Replays `trace` under `settings` on a card of `card` bytes. `None` if it runs out of memory.
+///
+/// Work on the card takes no time, so a block that another stream used is free again by the next
+/// request.
 pub fn replay(trace: &Trace, settings: &Settings, card: u64) -> Result<Option<Run>, PoolError> {
     let calls = Arc::new(AtomicU64::new(0));
     let driver = Counted { driver: ModelDriver::prompt(card), calls: calls.clone() };
@@ -46,7 +51,7 @@ pub fn replay(trace: &Trace, settings: &Settings, card: u64) -> Result<Option<Ru
 }
 
 fn perform(trace: &Trace, pool: &mut Pool) -> Result<(), PoolError> {
-    // CUDA gives small handles meanings of their own.
+    // The handles avoid the small values, to which CUDA gives meanings of their own.
     let handle = |stream: u16| u64::from(stream) << 8;
     let id = |number: u32| PoolId(0, u64::from(number) + 1);
     let mut blocks = vec![0; trace.slots];

@@ -1,8 +1,10 @@
-//! Giving a snapshot's stacks what the search for steps needs and PyTorch leaves out.
+//! Turning a snapshot's stacks into calls in which the tracker can find steps.
+//!
+//! The tracker needs three things that PyTorch leaves out, so they are inferred:
 //!
 //! - The order of the calls on one line. It is taken to be the order in which they first appear.
 //! - Which model is called. The function that its call leads to stands in for it.
-//! - Who called `backward()`. That runs on a thread with no Python frames, but the call itself
+//! - Who called `backward()`. The pass runs on a thread with no Python frames, but the call itself
 //!   allocates the first gradient just before.
 
 use super::frames::{Meaning, TorchFolder};
@@ -12,10 +14,12 @@ use crate::trace::{CallDef, Calls, FrameDef};
 use crate::track::{Function, Role};
 use rustc_hash::FxHashMap;
 
-/// A deeper stack keeps this many frames at each end.
+/// A stack of more than twice this many frames keeps only this many at each end.
 const HALF_DEEPEST: usize = 256;
+/// How many calls on one source line can be put in order. Any more share the last rank.
 const CALLS_ON_A_LINE: u32 = 64;
 
+/// A frame's [`Meaning`], with its function replaced by that function's number.
 #[derive(Clone, Copy)]
 enum Sort {
     Python(u32),
@@ -23,19 +27,22 @@ enum Sort {
     Hidden,
 }
 
-/// One of the snapshot's stacks.
+/// One of the snapshot's stacks, without its hidden frames.
 #[derive(Default)]
 struct Shape {
-    /// Outermost first, with no offsets. Native frames only where the file has no others.
+    /// The frames, outermost first and with no offsets yet. Native frames are included only if the
+    /// file has no Python ones.
     points: Vec<FrameDef>,
     /// Whether it has native frames, and none of them is the autograd engine's.
     is_outside_engine: bool,
+    /// Whether a native frame shows that it allocates a cuBLAS workspace.
     is_workspace: bool,
 }
 
+/// The few facts about a stack that every request needs, and that are therefore cached.
 #[derive(Clone, Copy)]
 struct Outline {
-    /// The outermost function.
+    /// The outermost function. `None` if the stack's [`Shape`] has no frames.
     root: Option<u32>,
     runs_model: bool,
     calls_backward: bool,
@@ -44,32 +51,44 @@ struct Outline {
 /// The stack that a backward pass is credited to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum BackwardCall {
-    /// It called `backward()`.
+    /// This stack called `backward()`.
     Called(u32),
-    /// The pass began some time after it.
+    /// No such call was seen. This is the main thread's latest stack, and the pass began some time
+    /// after it.
     After(u32),
 }
 
+/// Converts a snapshot's stacks into [`Calls`]. It must see a device's requests in order, because
+/// it follows the main thread from one to the next.
 pub struct Callers<'a> {
     values: &'a Values,
     pub calls: Calls,
-    /// By frame.
+    /// The meaning of each frame, indexed like [`Values::frames`].
     sorts: Vec<Sort>,
+    /// Whether the file has any Python frame.
     has_python: bool,
-    /// Stands for a backward pass whose caller is not known.
+    /// The number of a made-up function, which stands for a backward pass whose caller is not
+    /// known.
     unknown_backward: u32,
     outlines: FxHashMap<u32, Outline>,
-    /// By function and line, the functions called there; 0 is an operation of its own.
+    /// By function and line, the functions called there in order of appearance. 0 stands for an
+    /// allocation by the line itself.
     callees: FxHashMap<(u32, u32), Vec<u32>>,
+    /// The results of [`Self::next`], by stack, origin of the backward pass and `is_workspace`.
     known: FxHashMap<(u32, Option<BackwardCall>, bool), FileRequest>,
+    /// The places that [`Self::model_call`] has numbered.
     places: FxHashMap<Vec<FrameDef>, u32>,
+    /// The results of [`Self::earlier`], by its arguments.
     earlier: FxHashMap<(u32, bool), u32>,
-    /// The outermost function of the thread that runs models, and its latest stack.
+    /// The main thread, which runs the models: its outermost function and its latest stack.
     main: Option<(u32, BackwardCall)>,
+    /// Whether the main thread has been seen to run a model or call `backward()`. Until then, any
+    /// thread may be taken for it.
     has_model: bool,
 }
 
 impl<'a> Callers<'a> {
+    /// Classifies every frame of the snapshot, and numbers the functions.
     pub fn new(values: &'a Values) -> Self {
         let (folders, mut calls) = (TorchFolder::of(values), Calls::default());
         let mut add = |function: Function| {
@@ -108,7 +127,7 @@ impl<'a> Callers<'a> {
         }
     }
 
-    /// Whether steps can be looked for in this stack.
+    /// Whether the stack has Python frames, so that steps can be looked for in it.
     pub fn has_python(&self, stack: u32) -> bool {
         let mut frames = self.values.stacks.all[stack as usize].iter().rev().take(4 * HALF_DEEPEST);
         frames.any(|&frame| matches!(self.sorts[frame as usize], Sort::Python(_)))
@@ -143,12 +162,14 @@ impl<'a> Callers<'a> {
         Shape { is_outside_engine: has_native && !has_engine, ..shape }
     }
 
+    /// Defines a call, and returns its number.
     fn add(&mut self, call: CallDef) -> u32 {
         self.calls.calls.push(call);
         self.calls.calls.len() as u32
     }
 
-    /// The call of a block that says nothing about the job's loops.
+    /// The call of a block from before the history. All its frames are inner ones, so it has no
+    /// effect on the search for steps.
     pub fn earlier(&mut self, stack: u32, is_workspace: bool) -> u32 {
         if let Some(&known) = self.earlier.get(&(stack, is_workspace)) {
             return known;
@@ -159,7 +180,8 @@ impl<'a> Callers<'a> {
         *self.earlier.entry((stack, is_workspace)).or_insert(call)
     }
 
-    /// The call of the history's next request.
+    /// Describes the history's next request, which has this stack. If it belongs to a backward
+    /// pass, the stack that started the pass is put in front of its own.
     pub fn next(&mut self, stack: u32, is_workspace: bool) -> FileRequest {
         let origin = self.has_python.then(|| self.follow(stack)).flatten();
         if let Some(&known) = self.known.get(&(stack, origin, is_workspace)) {
@@ -180,7 +202,8 @@ impl<'a> Callers<'a> {
         *self.known.entry((stack, origin, is_workspace)).or_insert(request)
     }
 
-    /// A number for the call of the outermost model, and the function that it leads to.
+    /// Identifies the call of the outermost model. Returns a number for the place of that call, and
+    /// the function that it leads to, which stands for the model. Both are 0 if no model runs.
     fn model_call(&mut self, frames: &[FrameDef]) -> (u32, u32) {
         let Some(start) = frames.iter().position(|point| self.role(point) == Role::Model) else {
             return (0, 0);
@@ -191,7 +214,7 @@ impl<'a> Callers<'a> {
         (*self.places.entry(place).or_insert(next), model)
     }
 
-    /// Whether all of these lie in layers that their model calls from one line.
+    /// Whether all of `calls` lie in layers that their model calls from one and the same line.
     pub fn share_a_layer_call(&self, calls: &[u32]) -> bool {
         let to_layer = |call: &u32| {
             let frames = &self.calls.calls[*call as usize - 1].frames;
@@ -215,13 +238,14 @@ impl<'a> Callers<'a> {
         })
     }
 
-    /// Whether the stack is a model's or may be a backward pass's, and so may call cuBLAS.
+    /// Whether the stack runs a model or may belong to a backward pass, and so may call cuBLAS.
     pub fn may_multiply(&mut self, stack: u32) -> bool {
         let Outline { root, runs_model, .. } = self.outline(stack);
         runs_model || (root.is_none() && self.has_python)
     }
 
-    /// Notes where the main thread is. Returns the origin, if the stack may be a backward pass's.
+    /// Updates the main thread's latest stack. If `stack` may belong to a backward pass instead,
+    /// returns the stack that the pass is credited to.
     fn follow(&mut self, stack: u32) -> Option<BackwardCall> {
         let Outline { root, runs_model, calls_backward } = self.outline(stack);
         let Some(root) = root else { return self.main.map(|(_, origin)| origin) };
@@ -249,6 +273,9 @@ impl<'a> Callers<'a> {
         None
     }
 
+    /// The outer frames for a backward pass: those down to the call of `backward()`. If none was
+    /// seen, they are the latest stack up to where PyTorch's work begins, then the made-up
+    /// function.
     fn beneath(&self, origin: BackwardCall) -> Vec<FrameDef> {
         let (BackwardCall::Called(stack) | BackwardCall::After(stack)) = origin;
         let mut points = self.shape(stack).points;
@@ -265,7 +292,8 @@ impl<'a> Callers<'a> {
         points
     }
 
-    /// Fills in the offsets. A guessed backward pass comes last on its line.
+    /// Fills in each frame's offset, from its line and the rank of its callee on that line. With
+    /// `is_guess`, the made-up backward pass comes last on its line.
     fn order(&mut self, points: &mut [FrameDef], is_guess: bool) {
         for at in 0..points.len() {
             let ([function, line, _], callee) =

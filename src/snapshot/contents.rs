@@ -8,32 +8,41 @@ use crate::trace::MAX_LIVE;
 use crate::units::size;
 use std::collections::BTreeMap;
 
+/// A device's index must be below this.
 pub const MAX_DEVICES: u64 = 1024;
-/// No address is this high. Blocks that fit nowhere else are put there.
+/// Every address in a file must be below this. The replay puts a block above it when the block does
+/// not fit at its own address.
 pub const BEYOND: u64 = 1 << 62;
 /// The key under which an export carries the report that it was made with.
 pub const OWN_KEY: &str = "vramscope_report";
 
+/// A segment, as the snapshot describes it.
 pub struct FileSegment {
     pub address: u64,
     pub size: u64,
     pub stream: u64,
+    /// Its private pool, or `None` for the shared cache.
     pub pool: Option<PoolId>,
-    /// In address order, with nothing between them.
+    /// Its blocks in address order, from its start and with nothing between them.
     pub blocks: Vec<FileBlock>,
 }
 
+/// What a snapshot holds for one device.
 #[derive(Default)]
 pub struct DeviceContents {
-    /// As they were when the snapshot was taken.
+    /// The segments as they were when the snapshot was taken, in address order.
     pub segments: Vec<FileSegment>,
-    /// Places in [`Values::entries`], oldest first.
+    /// The history, as indices into [`Values::entries`], oldest first.
     pub history: Vec<u32>,
+    /// Whether a segment or the history shows that the job used expandable segments.
     pub is_expandable: bool,
 }
 
+/// A whole snapshot, checked.
 pub struct Contents {
+    /// By index, each device that has a segment or a history.
     pub devices: BTreeMap<u32, DeviceContents>,
+    /// The job's rules for rounding and splitting, or the defaults if the file lacks them.
     pub policy: Policy,
 }
 
@@ -53,12 +62,14 @@ fn check_range(address: u64, bytes: u64) -> Parsed<()> {
 
 struct ContentsReader<'a> {
     values: &'a Values,
-    /// A list that is named many times would be walked many times. No snapshot does that.
+    /// How many more list items may be visited. A pickle can refer to one list many times, and so
+    /// make the walk far longer than the file. No real snapshot does that.
     allowance: usize,
     devices: BTreeMap<u32, DeviceContents>,
 }
 
 impl<'a> ContentsReader<'a> {
+    /// The items of a list, which are charged to the allowance. `what` names it in an error.
     fn list(&mut self, value: Value, what: &str) -> Parsed<&'a [Value]> {
         let items =
             self.values.list(value).ok_or_else(|| damaged(&format!("{what} is no list")))?;
@@ -122,7 +133,8 @@ impl<'a> ContentsReader<'a> {
 }
 
 impl Contents {
-    /// `top` is what `_snapshot()` returns, or the bare list of segments from `memory_snapshot()`.
+    /// Extracts and checks the contents of `top`, which is what `_snapshot()` returns, or the bare
+    /// list of segments from `memory_snapshot()`.
     pub fn of(top: Value, values: &Values) -> Parsed<Self> {
         let is_bare = values.list(top).is_some_and(|list| {
             list.first().is_none_or(|&first| values.field(first, "blocks").is_some())

@@ -1,4 +1,4 @@
-//! From a snapshot's contents to a report, with notes on what the file cannot show.
+//! Diagnosing a snapshot: replaying each device, and adding notes on what the file cannot show.
 
 use super::callers::Callers;
 use super::contents::{Contents, OWN_KEY};
@@ -33,7 +33,8 @@ const CAPPED: &str = "The card had room for a request that failed, so a memory f
 const EXPORTED: &str =
     "This snapshot was exported by vramscope, and carries the report that it was made with.";
 
-/// An export knows more than PyTorch's format can say.
+/// The report that a snapshot exported by vramscope carries, unless its format is too new. It is
+/// preferred to a new diagnosis, since it says more than PyTorch's format can.
 fn carried(top: Value, values: &Values) -> Option<Report> {
     let report: Report = serde_json::from_str(values.text(values.field(top, OWN_KEY)?)?).ok()?;
     let mut report = Report { origin: Origin::Snapshot, running: false, ..report };
@@ -42,6 +43,7 @@ fn carried(top: Value, values: &Values) -> Option<Report> {
     Some(report).filter(|report| report.format <= FORMAT)
 }
 
+/// Makes the report of the snapshot whose unpickled value is `top`. `path` only gives it a name.
 pub fn diagnose(path: &Path, top: Value, values: &Values) -> Result<Report, SnapshotError> {
     let Contents { devices, policy } = Contents::of(top, values)?;
     if let Some(report) = carried(top, values) {
@@ -115,16 +117,18 @@ pub fn diagnose(path: &Path, top: Value, values: &Values) -> Result<Report, Snap
     Ok(report_of(path, Origin::Snapshot, notes, reports))
 }
 
-/// A job that did not fail can still have stranded memory, which needs a card to be weighed against.
+/// The report of a replayed device. A job that did not fail can still have stranded memory, which
+/// is judged against the card's size. So a healthy device whose card is unknown is judged again on
+/// an assumed card, which the report does not show.
 fn device_report(target: &mut ReplayDevice) -> DeviceReport {
-    let plain = target.report();
+    let unweighed = target.report();
     let verdict = |device: &DeviceReport| {
         Report::new(Default::default(), Vec::new(), vec![device.clone()]).verdict
     };
-    if target.room.is_some() || verdict(&plain) != Verdict::Healthy {
-        return plain;
+    if target.room.is_some() || verdict(&unweighed) != Verdict::Healthy {
+        return unweighed;
     }
-    target.room = Some(Room { total: plain.peak_reserved.max(MIN_CARD), ..Room::default() });
+    target.room = Some(Room { total: unweighed.peak_reserved.max(MIN_CARD), ..Room::default() });
     let mut weighed = target.report();
     weighed.card = None;
     weighed

@@ -1,4 +1,4 @@
-//! Writing a snapshot that PyTorch's viewer opens.
+//! Exporting a trace or a report as a snapshot that PyTorch's memory viewer opens.
 
 use super::SnapshotError;
 use super::contents::{MAX_DEVICES, OWN_KEY};
@@ -18,7 +18,8 @@ use std::path::Path;
 /// Stands for the site of a block that has none.
 const NO_SITE: u32 = u32::MAX;
 
-/// One device. A site is a number that `stack` turns into lines, innermost first.
+/// What is exported of one device. A site is a number that `stack` turns into lines, innermost
+/// first.
 struct ExportedDevice<'a> {
     index: u32,
     segments: Vec<SegmentView>,
@@ -26,7 +27,9 @@ struct ExportedDevice<'a> {
     stack: Box<dyn Fn(u32) -> Vec<Line> + 'a>,
 }
 
-/// Writes the trace's latest events with their stacks, and the segments as it leaves them.
+/// Replays the trace at `path`, and writes a snapshot of its latest events, with their stacks, and
+/// of the segments as it leaves them. `progress` is called with the file's bytes read so far, and
+/// its size.
 pub fn export_trace(
     path: &Path,
     out: &mut dyn Write,
@@ -45,7 +48,8 @@ pub fn export_trace(
     write(&[ExportedDevice { index, segments, history, stack: Box::new(stack) }], &report, out)
 }
 
-/// Writes the report's map of the segments. A report has no history.
+/// Writes a snapshot of the report's map of the segments. It has no history, since a report has
+/// none. It fails if no device has a map.
 pub fn export_report(report: &Report, out: &mut dyn Write) -> Result<(), SnapshotError> {
     let mut parts = Vec::new();
     for device in &report.devices {
@@ -70,12 +74,13 @@ pub fn export_report(report: &Report, out: &mut dyn Write) -> Result<(), Snapsho
     write(&parts, report, out)
 }
 
-/// A number that no reader would take becomes 0.
+/// The device's index in the snapshot. One that the snapshot reader would refuse becomes 0.
 fn index_of(name: DeviceName) -> u32 {
     if u64::from(name.index()) < MAX_DEVICES { name.index() } else { 0 }
 }
 
-/// A stretch of many blocks becomes one of each state.
+/// Turns a segment of a report's map into blocks. A stretch, which may stand for many blocks,
+/// becomes at most one live, one pending and one free block.
 fn view_of(segment: &MappedSegment) -> SegmentView {
     let (mut blocks, mut size) = (Vec::new(), 0u64);
     for stretch in &segment.stretches {
@@ -94,6 +99,7 @@ fn view_of(segment: &MappedSegment) -> SegmentView {
     SegmentView { address, size, stream, pool, small: size == 2 * MIB && !paged, paged, blocks }
 }
 
+/// Writes the pickle: the histories, the segments, and `report` without its source lines.
 fn write(
     parts: &[ExportedDevice],
     report: &Report,
@@ -122,14 +128,17 @@ fn write(
     written.map_err(|error| SnapshotError(format!("its export cannot be written: {error}")))
 }
 
-/// Writes each frame and each stack once.
+/// Writes entries and segments. Each frame and each stack is written once, and then fetched from
+/// the pickle's memo.
 #[derive(Default)]
 struct Exporter {
     frames: FxHashMap<Line, Memo>,
+    /// The stacks written so far, by device index and site.
     stacks: FxHashMap<(u32, u32), Memo>,
 }
 
 impl Exporter {
+    /// Writes the key `frames`, and the stack of `site` as its value.
     fn frames(&mut self, pickle: &mut Pickler, part: &ExportedDevice, site: u32) -> io::Result<()> {
         pickle.text("frames");
         if let Some(&memo) = self.stacks.get(&(part.index, site)) {

@@ -1,25 +1,27 @@
-//! What a snapshot's frames mean. They come from another machine, so only their paths can tell.
+//! Classifying a snapshot's frames as Python, native or hidden, and finding their roles.
+//!
+//! The file may come from another machine, so only the frames' paths and names can be used.
 
 use super::values::Values;
 use crate::track::{Function, Role, roles};
 
-/// C++ names reach many kilobytes.
+/// Names and paths are cut to this many characters. C++ names can reach many kilobytes.
 const MAX_NAME: usize = 1024;
+/// The extensions of native source files and libraries.
 const NATIVE_ENDINGS: [&str; 14] =
     ["c", "cc", "cpp", "cxx", "h", "hpp", "cu", "cuh", "S", "inc", "tcc", "so", "dll", "pyd"];
 /// Files that show where PyTorch is installed.
 const LANDMARKS: [&str; 4] =
     ["nn/modules/module.py", "nn/functional.py", "_tensor.py", "autograd/__init__.py"];
 
+/// What kind of code a frame belongs to.
 pub enum Meaning {
+    /// A frame of Python.
     Python(Function),
     /// A frame of C or C++, and whether it is the autograd engine's or makes a cuBLAS workspace.
-    Native {
-        function: Function,
-        is_engine: bool,
-        is_workspace: bool,
-    },
-    /// vramscope's own wrappers, and the frames that gather the stack.
+    Native { function: Function, is_engine: bool, is_workspace: bool },
+    /// A frame that is left out of stacks: vramscope's own wrappers, and the code that gathers the
+    /// stack.
     Hidden,
 }
 
@@ -27,11 +29,13 @@ fn shortened(text: &str) -> String {
     text.chars().take(MAX_NAME).collect()
 }
 
+/// Shortens a path, and turns its backslashes into slashes unless it starts with a slash.
 fn path(file: &str) -> String {
     let file = shortened(file);
     if file.starts_with('/') { file } else { file.replace('\\', "/") }
 }
 
+/// Guesses whether a frame is of native code. The snapshot gives both sorts the same fields.
 fn is_native(file: &str, name: &str) -> bool {
     let base = file.rsplit('/').next().unwrap_or_default();
     let ending = base.rsplit_once('.').map_or("", |(_, ending)| ending);
@@ -44,12 +48,15 @@ fn is_native(file: &str, name: &str) -> bool {
             || name.contains("::"))
 }
 
+/// Where PyTorch was installed on the job's machine, as far as the frames show.
 pub struct TorchFolder {
-    /// PyTorch's folder, where it is not among the installed packages.
+    /// PyTorch's folder, if it was found. It is needed where it is not among the installed
+    /// packages.
     torch: Option<String>,
 }
 
 impl TorchFolder {
+    /// Finds the folder from the first frame in one of PyTorch's [`LANDMARKS`].
     pub fn of(values: &Values) -> Self {
         let folder = |frame: &[u32]| {
             let file = path(&values.texts.all[frame[0] as usize]);
@@ -62,6 +69,7 @@ impl TorchFolder {
         Self { torch: values.frames.all.iter().find_map(|frame| folder(frame)) }
     }
 
+    /// Classifies a frame of the function `name` in `file`.
     pub fn meaning(&self, file: &str, name: &str) -> Meaning {
         let (file, name) = (path(file), shortened(name));
         let has = |parts: &[&str], text: &str| parts.iter().any(|part| text.contains(part));

@@ -1,8 +1,8 @@
-//! PyTorch's memory snapshots: reading them without running them, and writing them.
+//! PyTorch's memory snapshots: diagnosing them without executing the pickle, and exporting them.
 //!
 //! `pickle` and `values` read the file, and `contents` checks it. `start` works back to where the
-//! history begins, `replay` acts it out on a device, and `callers` and `requests` make its
-//! stacks fit for finding steps. `docs/snapshots.md` has the limits.
+//! history begins, `callers` and `requests` make its stacks fit for finding steps, and `replay`
+//! runs it through a device. `docs/snapshots.md` has the limits.
 #![forbid(unsafe_code)]
 
 mod callers;
@@ -31,13 +31,14 @@ use std::cell::Cell;
 use std::io;
 use std::path::Path;
 
-/// Of the pickle, after any unpacking.
+/// The most bytes that a pickle may have, after any unpacking.
 const MAX_PICKLE: u64 = 8 * GIB;
-/// Beyond its first bytes, a file may unpack to this many times its size.
+/// A guard against decompression bombs: a file may unpack to [`FIRST_BYTES`] plus this many times
+/// its size.
 const MAX_RATIO: u64 = 500;
 const FIRST_BYTES: u64 = 64 * MIB;
 
-/// One line, which follows the file's name.
+/// Why a snapshot cannot be read or exported: one line, worded to follow the file's name.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct SnapshotError(pub String);
@@ -53,8 +54,8 @@ pub fn is_snapshot(head: &[u8]) -> bool {
     matches!(head, [pickle::PROTO] | [pickle::PROTO, 2..=9, ..])
 }
 
-/// Diagnoses the snapshot at `path`, which may be compressed. `progress` hears how many of the
-/// file's bytes are done, and of how many.
+/// Diagnoses the snapshot at `path`, which may be compressed. `progress` is called with the file's
+/// bytes read so far, and its size.
 pub fn report(path: &Path, progress: &mut dyn FnMut(u64, u64)) -> Result<Report, SnapshotError> {
     let too_large =
         format!("it is larger than {}; record with a smaller max_entries", size(MAX_PICKLE));

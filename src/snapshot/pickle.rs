@@ -1,45 +1,59 @@
-//! Reading a pickle of plain data. There is no way to call anything: an opcode that names a class
-//! or a function ends the reading.
+//! An unpickler for data only. It cannot call anything: an opcode that names a class or a function
+//! ends the reading with an error.
 //!
-//! A list or dictionary is *open* while it is filled. It is closed, which makes it a small
-//! [`Value`], when it is stored or fetched from the memo. So a fetch never copies.
+//! It is pickle's stack machine, and Python's `pickletools` documents the opcodes. A list or
+//! dictionary is *open* while it is filled. It is closed, which makes it a small [`Value`], when it
+//! is stored in another container or fetched from the memo. So a fetch never copies.
 
 use super::SnapshotError;
 use super::values::{MAX_DEPTH, Value, ValueKind, Values};
 use crate::units::{GIB, MIB, size};
 use std::io::{self, BufRead, BufReader, Read};
 
+/// The opcode that starts a pickle of protocol 2 or later. The protocol's number follows it.
 pub const PROTO: u8 = 0x80;
+/// The newest protocol that is read.
 const NEWEST: u8 = 5;
+/// The most bytes that one string or number may have.
 const MAX_TEXT: u64 = 64 * MIB;
+/// The most memory that the reader's stack and tables may take.
 const MAX_MEMORY: u64 = 4 * GIB;
-/// The memory is added up once in this many opcodes.
+/// The memory in use is checked once in this many opcodes, and after a string of more bytes than
+/// this.
 const AUDIT: u64 = 1 << 12;
+/// Stands for a value whose contents are not kept, such as `None` or a float.
 const NOTHING: Value = Value::Thing(ValueKind::Other, 0);
 
 type Unpickled<T = ()> = Result<T, SnapshotError>;
 
+/// A list or dictionary that is still being filled.
 struct Open {
     kind: ValueKind,
     items: Vec<Value>,
+    /// Its index in the memo, which must be updated when it is closed.
     memo: Option<usize>,
 }
 
+/// An item on the machine's stack.
 enum Slot {
     Closed(Value),
     Open(Box<Open>),
 }
 
+/// The state of pickle's stack machine.
 struct Machine<R> {
     source: BufReader<R>,
     stack: Vec<Slot>,
+    /// The height of `stack` at each MARK that is still unmatched.
     marks: Vec<usize>,
-    /// For [`Kind::Open`], the number is a place in `stack`.
+    /// The values that the pickle may refer to again. For [`ValueKind::Open`], the number is an
+    /// index into `stack`.
     memo: Vec<(ValueKind, u32)>,
     values: Values,
+    /// A buffer for the string or long number that is being read.
     text: Vec<u8>,
     opcodes: u64,
-    /// What the open containers take.
+    /// The bytes of memory that the open containers take.
     open_bytes: usize,
 }
 
@@ -54,7 +68,7 @@ fn unreadable(error: io::Error) -> SnapshotError {
     }
 }
 
-/// The pickled value, and all that it refers to.
+/// Reads a pickle of protocol 2 to 5. Returns its value, and the tables that hold the contents.
 pub fn read(source: impl Read) -> Unpickled<(Value, Values)> {
     let source = BufReader::with_capacity(1 << 16, source);
     let (stack, marks, memo, values, text) = Default::default();
@@ -73,7 +87,7 @@ pub fn read(source: impl Read) -> Unpickled<(Value, Values)> {
         _ => return Err(SnapshotError("it is not a pickle of protocol 2 or later".into())),
     }
     let top = machine.run()?;
-    // A compressed file's checksum comes last.
+    // Read on past the pickle's end, so that a compressed file's checksum is verified.
     io::copy(&mut machine.source.take(MIB), &mut io::sink()).map_err(unreadable)?;
     Ok((top, machine.values))
 }
@@ -86,7 +100,7 @@ impl<R: Read> Machine<R> {
         Ok(bytes)
     }
 
-    /// An unsigned number of `N` bytes.
+    /// Reads an unsigned little-endian number of `N` bytes.
     #[inline(always)]
     fn number<const N: usize>(&mut self) -> Unpickled<u64> {
         let mut wide = [0; 8];
@@ -94,6 +108,7 @@ impl<R: Read> Machine<R> {
         Ok(u64::from_le_bytes(wide))
     }
 
+    /// Runs opcodes up to STOP, and returns the value on top of the stack.
     fn run(&mut self) -> Unpickled<Value> {
         loop {
             self.opcodes += 1;
@@ -101,22 +116,28 @@ impl<R: Read> Machine<R> {
                 self.audit()?;
             }
             let value = match self.bytes::<1>()?[0] {
+                // BINGET and LONG_BINGET.
                 b'h' => self.number::<1>().and_then(|at| self.get(at))?,
                 b'j' => self.number::<4>().and_then(|at| self.get(at))?,
+                // BININT1, BININT2, BININT, LONG1 and LONG4.
                 b'K' => Value::Number(self.number::<1>()?),
                 b'M' => Value::Number(self.number::<2>()?),
                 b'J' => Value::Number(i32::from_le_bytes(self.bytes()?) as u64),
                 0x8a => self.number::<1>().and_then(|length| self.long(length))?,
                 0x8b => self.number::<4>().and_then(|length| self.long(length))?,
+                // NEWTRUE, NEWFALSE, NONE and BINFLOAT.
                 flag @ (0x88 | 0x89) => Value::Number((flag == 0x88).into()),
                 b'N' => NOTHING,
                 b'G' => self.bytes::<8>().map(|_| NOTHING)?,
+                // Strings and byte strings, with a length of 1, 4 or 8 bytes.
                 0x8c | b'U' | b'C' => self.number::<1>().and_then(|length| self.string(length))?,
                 b'X' | b'T' | b'B' => self.number::<4>().and_then(|length| self.string(length))?,
                 0x8d | 0x8e | 0x96 => self.number::<8>().and_then(|length| self.string(length))?,
+                // EMPTY_TUPLE, TUPLE1 to TUPLE3, TUPLE and FROZENSET.
                 b')' => self.tuple(self.stack.len())?,
                 short @ 0x85..=0x87 => self.last(short - 0x84).and_then(|at| self.tuple(at))?,
                 b't' | 0x91 => self.mark().and_then(|at| self.tuple(at))?,
+                // STOP.
                 b'.' => return self.last(1).and_then(|at| self.close(at)),
                 other => {
                     self.rearrange(other)?;
@@ -127,12 +148,14 @@ impl<R: Read> Machine<R> {
         }
     }
 
-    /// The opcodes that make no closed value.
+    /// Runs an opcode that pushes no closed value, or refuses it.
     fn rearrange(&mut self, opcode: u8) -> Unpickled {
         match opcode {
+            // MEMOIZE, BINPUT and LONG_BINPUT.
             0x94 => self.put(self.memo.len() as u64),
             b'q' => self.number::<1>().and_then(|at| self.put(at)),
             b'r' => self.number::<4>().and_then(|at| self.put(at)),
+            // EMPTY_LIST, EMPTY_SET, EMPTY_DICT and MARK.
             b']' | 0x8f => self.open(ValueKind::List),
             b'}' => self.open(ValueKind::Dict),
             b'(' if self.marks.len() == usize::from(MAX_DEPTH) => Err(Values::too_deep()),
@@ -140,11 +163,14 @@ impl<R: Read> Machine<R> {
                 self.marks.push(self.stack.len());
                 Ok(())
             }
+            // APPEND, SETITEM, APPENDS, ADDITEMS and SETITEMS.
             b'a' => self.last(1).and_then(|at| self.fill(ValueKind::List, at)),
             b's' => self.last(2).and_then(|at| self.fill(ValueKind::Dict, at)),
             b'e' | 0x90 => self.mark().and_then(|at| self.fill(ValueKind::List, at)),
             b'u' => self.mark().and_then(|at| self.fill(ValueKind::Dict, at)),
+            // FRAME, whose length is only a hint for buffering.
             0x95 => self.bytes::<8>().map(drop),
+            // GLOBAL, REDUCE and the others that look up, call or build a Python object.
             b'c' | b'i' | 0x93 | 0x82..=0x84 | b'P' | b'Q' | b'R' | b'b' | b'o' | 0x81 | 0x92 => {
                 Err(SnapshotError(
                     "it is a pickle that would run Python code, which no memory snapshot does; nothing was run".into(),
@@ -154,6 +180,7 @@ impl<R: Read> Machine<R> {
         }
     }
 
+    /// Fails if the reader takes more than [`MAX_MEMORY`].
     #[cold]
     fn audit(&self) -> Unpickled {
         let own = size_of_val(&self.stack[..]) + size_of_val(&self.memo[..]) + self.open_bytes;
@@ -180,7 +207,8 @@ impl<R: Read> Machine<R> {
         if length > AUDIT { self.audit().map(|()| value) } else { Ok(value) }
     }
 
-    /// Negative numbers wrap, as they did in the C++ that wrote them. Larger ones saturate.
+    /// Reads a two's-complement integer of `length` bytes. A negative one wraps, as it did in the
+    /// C++ that wrote it, and one that needs more than 64 bits saturates.
     fn long(&mut self, length: u64) -> Unpickled<Value> {
         self.read_text(length)?;
         let fill = if self.text.last().is_some_and(|&top| top >= 0x80) { 0xff } else { 0 };
@@ -190,12 +218,13 @@ impl<R: Read> Machine<R> {
         Ok(Value::Number(if fits { u64::from_le_bytes(low) } else { u64::MAX }))
     }
 
-    /// Where the last `count` values start.
+    /// The index in the stack at which its last `count` values start.
     fn last(&self, count: u8) -> Unpickled<usize> {
         let start = self.stack.len().checked_sub(count.into());
         start.ok_or_else(|| damaged("a value is missing"))
     }
 
+    /// Pops the latest MARK, and returns the index in the stack at which its values start.
     fn mark(&mut self) -> Unpickled<usize> {
         let start = self.marks.pop().filter(|&start| start <= self.stack.len());
         start.ok_or_else(|| damaged("a container has no start"))
@@ -207,6 +236,8 @@ impl<R: Read> Machine<R> {
         Ok(())
     }
 
+    /// The value at index `at` of the stack. An open container is first closed, and its entry in
+    /// the memo updated.
     #[inline(always)]
     fn close(&mut self, at: usize) -> Unpickled<Value> {
         let open = match &self.stack[at] {
@@ -224,7 +255,7 @@ impl<R: Read> Machine<R> {
         Ok(value)
     }
 
-    /// Moves the values from `start` on to `items`.
+    /// Pops the values from index `start` upwards, closes them, and appends them to `items`.
     fn collect(&mut self, start: usize, items: &mut Vec<Value>) -> Unpickled {
         items.reserve(self.stack.len() - start);
         for at in start..self.stack.len() {
@@ -240,7 +271,7 @@ impl<R: Read> Machine<R> {
         self.values.add(ValueKind::List, &items)
     }
 
-    /// Adds the values from `start` on to the container before them.
+    /// Moves the values from index `start` upwards into the open container just below them.
     fn fill(&mut self, kind: ValueKind, start: usize) -> Unpickled {
         let mut items = std::mem::take(&mut self.container(kind, start)?.items);
         self.open_bytes += (self.stack.len() - start) * size_of::<Value>();
@@ -259,6 +290,7 @@ impl<R: Read> Machine<R> {
         }
     }
 
+    /// Fetches a value from the memo, and closes it if it is still open.
     #[inline(always)]
     fn get(&mut self, index: u64) -> Unpickled<Value> {
         match self.memo.get(index as usize) {
@@ -268,6 +300,8 @@ impl<R: Read> Machine<R> {
         }
     }
 
+    /// Stores the top of the stack in the memo at `index`. That may not exceed the number of
+    /// opcodes so far, which keeps a small file from making a huge memo.
     fn put(&mut self, index: u64) -> Unpickled {
         if index > self.opcodes {
             return Err(damaged("it numbers more values than it has given"));

@@ -1,4 +1,5 @@
-//! Acting one device's history out, with every block where PyTorch put it.
+//! Replaying one device's history from a snapshot, with every block at the address that PyTorch
+//! gave it. The pool chooses no placements, so the diagnosis sees the job's own fragmentation.
 
 use super::SnapshotError;
 use super::contents::BEYOND;
@@ -14,10 +15,13 @@ use crate::track::{Models, Signal, SiteId};
 use crate::units::{MIB, size};
 use rustc_hash::FxHashMap;
 
-/// A report keeps this many errors from each end. Each costs a visit to every block.
+/// Only this many of the first errors and of the last are diagnosed, which is what a report keeps.
+/// Each costs a visit to every block.
 const ERRORS_AT_EACH_END: usize = 4;
+/// The most kinds of segment, by stream, pool and size class, that one device may have.
 const MAX_OWNERS: usize = 1 << 12;
 
+/// Replays one device of a snapshot on `target`, from the state in `start`.
 pub struct SnapshotReplayer<'a> {
     pub target: ReplayDevice,
     pub values: &'a Values,
@@ -28,22 +32,27 @@ pub struct SnapshotReplayer<'a> {
     pub state: ReplayState,
 }
 
+/// What a replay keeps track of as it goes, and the totals that the report needs from it.
 #[derive(Default)]
 pub struct ReplayState {
     layout: ImportedLayout,
-    /// By the file's address: where the block lies, its size, and whether it is live.
+    /// The live and pending blocks by their addresses in the file. Each has its address in the
+    /// pool, its size, and whether it is live.
     blocks: FxHashMap<Address, (Address, u64, bool)>,
-    /// How much has been put beyond all addresses.
+    /// The bytes of address space used so far, above [`BEYOND`], for blocks that did not fit.
     beyond: u64,
+    /// The index of the next request in [`Requests::later`].
     requests_made: usize,
     pub peak_reserved: u64,
     pub errors: usize,
-    /// Whether an error came while the card had room, as a memory fraction makes it.
+    /// Whether a request was refused while the card had room for it, which suggests a memory
+    /// fraction.
     pub was_capped: bool,
 }
 
 impl SnapshotReplayer<'_> {
-    /// `marks` are the places of the requests that begin a step, if the stacks cannot tell.
+    /// Replays the whole history. `marks` are the sorted indices of the entries that begin a step,
+    /// for a history whose stacks cannot show that.
     pub fn replay(&mut self, marks: &[usize]) -> Result<(), SnapshotError> {
         let (start, values) = (self.start, self.values);
         self.set_up()?;
@@ -69,6 +78,7 @@ impl SnapshotReplayer<'_> {
                 Action::SegmentFree | Action::Unmap => {
                     self.state.layout.remove_segment(&mut self.target.device.pool, range);
                 }
+                // The only action left is an out-of-memory error.
                 _ => {
                     let site = SiteId(self.request(entry).site);
                     let from_the_end = all_errors - self.state.errors - 1;
@@ -82,6 +92,8 @@ impl SnapshotReplayer<'_> {
         Ok(())
     }
 
+    /// Creates the segments and blocks from before the history. If there is an error, the first one
+    /// gives the card's size.
     fn set_up(&mut self) -> Result<(), SnapshotError> {
         let start = self.start;
         self.target.starts_late = !start.blocks.is_empty();
@@ -102,6 +114,7 @@ impl SnapshotReplayer<'_> {
         Ok(())
     }
 
+    /// Notifies the tracker of the history's next request, and returns the tag for its block.
     fn request(&mut self, entry: &HistoryEntry) -> Tag {
         let request = self.requests.later[self.state.requests_made];
         self.state.requests_made += 1;
@@ -109,6 +122,8 @@ impl SnapshotReplayer<'_> {
         self.target.request(entry.size, &self.calls.caller(request.call.into(), models))
     }
 
+    /// Adds a segment, and fails if that takes the device beyond a limit. With `joins`, it merges
+    /// with its owner's adjacent segments, as the parts of an expandable segment do.
     fn add_segment(
         &mut self,
         range: (Address, u64),
@@ -132,8 +147,9 @@ impl SnapshotReplayer<'_> {
         Ok(())
     }
 
-    /// A `size` of 0 is worked out by PyTorch's rules. A block that finds no free place at its
-    /// address gets a segment of its own, so that the sums stay right.
+    /// Allocates a block at `address`. A `size` of 0 is worked out from `requested` by PyTorch's
+    /// rules, and `is_timely` is false for a block from before the history. A block that finds no
+    /// free room at its address gets a segment of its own, so that the totals stay right.
     fn place(
         &mut self,
         address: Address,
@@ -161,6 +177,8 @@ impl SnapshotReplayer<'_> {
         Ok(())
     }
 
+    /// Frees the block at the file's `address`, if there is one. It stays pending until a call with
+    /// `is_reusable`, which also removes any segment that was made up for it.
     fn free(&mut self, address: Address, is_reusable: bool) {
         let Some((place, size, is_live)) = self.state.blocks.get_mut(&address) else { return };
         let (device, range) = (&mut self.target.device, (*place, *size));
@@ -178,18 +196,22 @@ impl SnapshotReplayer<'_> {
         }
     }
 
-    /// The file has only the card's free bytes. If a new segment would have fitted in them, a limit
-    /// was in the way, and lay no lower than what the job had been allowed.
+    /// Infers the card from an error, for which the file gives only the free bytes.
+    ///
+    /// If a new segment would have fitted in them, a limit must have refused it. The limit is taken
+    /// to be `peak`, which the job had been allowed, or `reserved` if the segment would have fitted
+    /// under `peak` too.
     fn room(&mut self, error: &HistoryEntry, reserved: u64, peak: u64) -> Room {
         let (free, policy) = (error.address.min(ROOMY), self.target.device.pool.policy());
         let needed = policy.segment_size(error.size.clamp(1, ROOMY << 1));
-        // A driver keeps a little of what it calls free.
+        // The margin allows for a driver that holds back a little of what it calls free.
         let is_capped = free >= needed + 64 * MIB;
         self.state.was_capped |= is_capped;
         let limit = is_capped.then_some(if peak < reserved + needed { peak } else { reserved });
         Room { total: reserved + free, outside: 0, limit }
     }
 
+    /// Diagnoses an out-of-memory error, on the card that its entry implies.
     fn refuse(&mut self, entry: &HistoryEntry, site: SiteId) {
         self.target.room = Some(self.room(entry, self.target.reserved(), self.state.peak_reserved));
         let owner = Owner { stream: entry.stream, pool: self.values.pool_of(entry).flatten() };

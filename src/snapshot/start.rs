@@ -1,4 +1,8 @@
-//! How things stood when a device's history began. The snapshot shows only how they ended.
+//! Reconstructing a device's segments and blocks at the start of its history.
+//!
+//! A snapshot shows only the final state, and its history may begin in mid-run. Undoing the history
+//! in reverse gives the first segments. A block was there at the start if the history frees it
+//! before any allocation at its address, or if it is in the final state and never mentioned.
 
 use super::contents::DeviceContents;
 use super::values::{FileBlock, HistoryEntry, Values};
@@ -11,11 +15,13 @@ use std::collections::BTreeMap;
 /// A history may contradict itself this often, and once more for each hundred entries.
 const MAX_CONTRADICTIONS: usize = 4;
 
-/// By start, each with its end. None overlap.
+/// An interval map of reserved memory: from each range's start to its end and owner. None overlap.
 #[derive(Default)]
 pub struct Ranges(pub BTreeMap<Address, (Address, Owner)>);
 
 impl Ranges {
+    /// Clears the addresses from `start` to `end`, and trims or splits the ranges that overlap
+    /// them.
     fn remove(&mut self, start: Address, end: Address) {
         while let Some((&from, &(to, owner))) = self.0.range(..end).next_back() {
             if to <= start {
@@ -34,8 +40,8 @@ impl Ranges {
         }
     }
 
-    /// The owner of the segment that an entry is about. Older releases do not name its pool, which
-    /// is then that of the segment that lies there in the end.
+    /// The owner of the segment that an entry is about. Older releases of PyTorch do not name its
+    /// pool, which is then taken from the range at that address, if that has the same stream.
     pub fn owner_of(&self, entry: &HistoryEntry, values: &Values) -> Owner {
         let there = self.0.range(..=entry.address).next_back().map(|(_, range)| range);
         let there = there.filter(|(end, it)| entry.address < *end && it.stream == entry.stream);
@@ -44,19 +50,26 @@ impl Ranges {
     }
 }
 
+/// A device's state at the start of its history, and the history to replay from there.
 pub struct Start<'a> {
-    /// Empty if the file's history cannot be followed.
+    /// Indices into [`Values::entries`], oldest first. Empty if the history is contradictory.
     pub history: &'a [u32],
+    /// Whether the file's history contradicts itself too often to be followed. The start is then
+    /// the final state.
     pub is_contradictory: bool,
+    /// The segments at the start.
     pub segments: Ranges,
+    /// The segments at the end, when the snapshot was taken.
     pub last_segments: Ranges,
-    /// With its address and stream. The size of one that the history frees is 0: it is not known.
+    /// The live and pending blocks at the start, each with its address and stream. One that the
+    /// history frees has a `size` of 0, since only its requested size is known.
     pub blocks: Vec<(Address, u64, FileBlock)>,
     /// Whether the history says when freed blocks became reusable.
     pub has_completions: bool,
 }
 
 impl<'a> Start<'a> {
+    /// Works back from `device`'s final state. A contradictory history is left out.
     pub fn of(device: &'a DeviceContents, values: &Values) -> Self {
         let start = Self::given(device, &device.history, values);
         if start.is_contradictory {
@@ -65,6 +78,7 @@ impl<'a> Start<'a> {
         start
     }
 
+    /// Works back from the final state through `history`, and counts its contradictions.
     fn given(device: &DeviceContents, history: &'a [u32], values: &Values) -> Self {
         let entries = || history.iter().map(|&at| &values.entries[at as usize]);
         let (mut states, mut blocks, mut contradictions) = (FxHashMap::default(), Vec::new(), 0);
@@ -76,7 +90,8 @@ impl<'a> Start<'a> {
                 _ => continue,
             };
             match (states.insert(address, now), now) {
-                // The stack of such an entry is that of the free, not of the allocation.
+                // The block is older than the history. It gets no stack, since this entry's is that
+                // of the free, not of the allocation.
                 (None, State::Pending | State::Free) => {
                     let block = FileBlock { size: 0, requested, state: State::Live, stack: 0 };
                     blocks.push((address, stream, block))
@@ -122,7 +137,8 @@ impl<'a> Start<'a> {
         }
     }
 
-    /// The most that was reserved up to the first error, what was reserved then, and that error.
+    /// Finds the history's first out-of-memory error. Returns the peak of reserved bytes up to it,
+    /// the bytes reserved at that moment, and its entry.
     pub fn first_error<'v>(&self, values: &'v Values) -> Option<(u64, u64, &'v HistoryEntry)> {
         let sizes = self.segments.0.iter().map(|(start, (end, _))| end - start);
         let mut reserved = sizes.fold(0, u64::saturating_add);

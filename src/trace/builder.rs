@@ -1,4 +1,6 @@
-//! Checking a file's events, and turning them into operations.
+//! Building a [`Trace`]: checking a file's events, and turning them into operations.
+//!
+//! Blocks, streams and pools get dense numbers, so that a replay can index arrays with them.
 
 use super::reading::{Checked, Sink};
 use super::records::Request;
@@ -7,16 +9,19 @@ use crate::units::{GIB, grouped, size};
 use rustc_hash::FxHashMap;
 use std::collections::hash_map::Entry;
 
-/// 2 GiB of operations. What follows them is left unread.
+/// The most operations that are read, which take 2 GiB. The rest of a file is left unread.
 pub const MAX_OPS: usize = 1 << 27;
-/// Far beyond any card. It bounds the work of a replay, which makes every page.
+/// The most bytes that a trace may have live at once, far beyond any card. It bounds the work of a
+/// replay, which creates every page.
 pub const MAX_LIVE: u64 = 2048 * GIB;
 
+/// A request that ran out of memory, and may turn out to have ended the job.
 struct Refused {
     /// How many operations came before it.
     at: usize,
     size: u64,
     stream: u16,
+    /// Whether no allocation has followed it.
     is_last_request: bool,
 }
 
@@ -25,6 +30,8 @@ struct Refused {
 pub struct Streams(FxHashMap<u64, u16>);
 
 impl Streams {
+    /// The number of the stream that the file calls `name`. The default stream stays 0, and others
+    /// count from 1 in order of appearance. It fails beyond 65,535 of those.
     pub fn number(&mut self, name: u64) -> Checked<u16> {
         let next = u16::try_from(self.0.len() + 1);
         match self.0.entry(name) {
@@ -37,19 +44,24 @@ impl Streams {
     }
 }
 
+/// A [`Sink`] that collects a file's events into a [`Trace`].
 #[derive(Default)]
 pub struct Builder {
     header: Header,
     ops: Vec<Op>,
-    /// By the file's name for each live block. One of no bytes has no slot.
+    /// The slot of each live block, by its id in the file. A block of no bytes has no slot.
     live: FxHashMap<u64, Option<u32>>,
+    /// How many slots have been used so far.
     slots: u32,
+    /// The slots of freed blocks, which are reused before any new one.
     vacant: Vec<u32>,
     streams: Streams,
-    /// The private pools that have a user. One that comes back after it was dropped is a new one.
+    /// The number of each private pool that has a user, by its name in the file. A pool that comes
+    /// back after it was dropped gets a new number.
     pools: FxHashMap<u64, u32>,
     pools_ever: u32,
-    /// The pool that allocations now go to, and whether it had a user before.
+    /// The private pool that allocations now go to, and whether it had a user before it was
+    /// entered.
     entered: Option<(u32, bool)>,
     refusals: u64,
     latest_refusal: Option<Refused>,
@@ -123,6 +135,8 @@ impl Sink for Builder {
 }
 
 impl Builder {
+    /// Adds the operations that send allocations to the pool `name`, where 0 is the shared cache.
+    /// Entering a pool adds a user, so leaving releases that user unless it was the first.
     fn route_to(&mut self, name: u64) {
         let known = self.pools.get(&name).copied();
         if let Some((pool, had_user)) = self.entered.take_if(|(pool, _)| Some(*pool) != known) {
@@ -137,7 +151,8 @@ impl Builder {
         }
     }
 
-    /// `ending` is the file's last chunk, or what is wrong with the file instead.
+    /// Completes the trace. `ending` is the file's last chunk, or why the reading stopped short of
+    /// it. If a refused request ended the job, it becomes the last operation.
     pub fn finish(mut self, ending: Checked<Ending>) -> Result<Trace, TraceError> {
         let (partial, room, was_cut) = match ending {
             _ if self.is_full() => (Some(too_many_events()), None, false),
@@ -158,6 +173,8 @@ impl Builder {
     }
 }
 
+/// Counts the trace's allocations, steps and peak. It refuses a trace that has no allocation, or
+/// more than [`MAX_LIVE`] live at once.
 fn tally(mut trace: Trace) -> Result<Trace, TraceError> {
     let (mut sizes, mut live, mut in_step) = (vec![0; trace.slots], 0u64, false);
     for op in &trace.ops {
@@ -179,16 +196,19 @@ fn tally(mut trace: Trace) -> Result<Trace, TraceError> {
     if trace.allocations == 0 { Err(nothing_in_it(trace.partial)) } else { Ok(trace) }
 }
 
+/// The message for a request of `bytes` that takes the live total past [`MAX_LIVE`].
 pub fn too_much(bytes: u64) -> String {
     let (bytes, most) = (size(bytes), size(MAX_LIVE));
     format!("a request for {bytes} takes the job past {most} at once, which no card holds")
 }
 
+/// The error for a trace with no allocation. `partial` is why it ends early, if it does.
 pub fn nothing_in_it(partial: Option<String>) -> TraceError {
     let why = partial.map(|why| format!(", because {why}"));
     TraceError(format!("it holds no allocation{}", why.unwrap_or_default()))
 }
 
+/// The reason given for a trace that is read only up to [`MAX_OPS`].
 pub fn too_many_events() -> String {
     format!("only its first {} events are read", grouped(MAX_OPS as u64))
 }

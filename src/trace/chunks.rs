@@ -1,4 +1,7 @@
-//! The file's frame: a signature, a version, then compressed chunks with a checksum each.
+//! The container of a recorded trace: a signature, a version, then chunks in the manner of PNG.
+//!
+//! Each chunk is compressed with DEFLATE and has a CRC-32 of its own, so a file that is cut off or
+//! damaged can be read up to its last whole chunk.
 
 use crate::units::MIB;
 use crate::util::unpack::read_up_to;
@@ -6,17 +9,25 @@ use flate2::Compression;
 use flate2::read::{DeflateDecoder, DeflateEncoder};
 use std::io::{self, Read};
 
-/// As in PNG, the ends show a transfer that took the file for text.
+/// The first bytes of a recording. As in PNG, the high first byte and the line ends reveal a
+/// transfer that treated the file as text.
 pub const SIGNATURE: &[u8; 14] = b"\x89vramscope\r\n\x1a\n";
+/// The version of the format that is written, which is also the newest that is read.
 pub const VERSION: u16 = 1;
-/// Of a chunk's contents, packed or not.
+/// The most bytes that a chunk's contents may have, compressed or not.
 const MAX_CHUNK: u64 = 16 * MIB;
 
+/// The four ASCII letters that say what a chunk holds.
 pub type ChunkKind = [u8; 4];
+/// The first chunk, which holds the `Header` as JSON.
 pub const HEAD: ChunkKind = *b"HEAD";
+/// A chunk of whole events.
 pub const EVENTS: ChunkKind = *b"EVTS";
+/// A chunk of definitions, with a JSON object on each line.
 pub const DEFINITIONS: ChunkKind = *b"defs";
+/// A chunk of notes on the events of the next chunk.
 pub const NOTES: ChunkKind = *b"note";
+/// The last chunk, which holds the `Ending` as JSON.
 pub const END: ChunkKind = *b"DONE";
 
 /// Whether a reader that does not know this kind may pass over it.
@@ -31,6 +42,7 @@ fn checksum(kind: ChunkKind, packed: &[u8]) -> u32 {
     sum.sum()
 }
 
+/// Compresses `contents` into a whole chunk: its kind, length, checksum and data.
 pub fn pack(kind: ChunkKind, contents: &[u8]) -> io::Result<Vec<u8>> {
     let mut packed = Vec::new();
     DeflateEncoder::new(contents, Compression::default()).read_to_end(&mut packed)?;
@@ -38,13 +50,17 @@ pub fn pack(kind: ChunkKind, contents: &[u8]) -> io::Result<Vec<u8>> {
     Ok([&kind[..], &length, &sum, &packed].concat())
 }
 
+/// The outcome of reading one chunk.
 pub enum Next {
+    /// An intact chunk, with its contents decompressed.
     Whole(ChunkKind, Vec<u8>),
     /// The file ends before another chunk does.
     CutOff,
+    /// The chunk is too large, fails its checksum or cannot be decompressed.
     Damaged,
 }
 
+/// Reads, checks and decompresses the next chunk.
 pub fn next(source: &mut impl Read) -> io::Result<Next> {
     let frame = read_up_to(&mut *source, 12)?;
     let &[kind, length, sum] = frame.as_chunks().0 else { return Ok(Next::CutOff) };

@@ -6,7 +6,9 @@ use super::reading::Checked;
 use crate::track::Function;
 use crate::units::{MIB, size};
 
+/// A trace with more bytes of definitions than this is refused.
 const MAX_DEFINED: u64 = 512 * MIB;
+/// Names, paths and advice are cut to this many characters.
 const MAX_NAME: usize = 4096;
 
 /// What a trace has defined so far.
@@ -19,7 +21,8 @@ pub struct Definitions {
 }
 
 impl Definitions {
-    /// A line of an unknown kind is passed over.
+    /// Adds a chunk of definitions. A line that is of an unknown kind or cannot be parsed is
+    /// skipped, and a stack that is too deep becomes an empty one.
     pub fn add(&mut self, lines: &[u8]) -> Checked {
         self.bytes += lines.len() as u64;
         if self.bytes > MAX_DEFINED || self.calls.calls.len() > MAX_FRAMES {

@@ -1,4 +1,7 @@
-//! Turning what the recorder heard into events and notes, with small numbers for addresses.
+//! Encoding the recorder's queue as the file's events and notes.
+//!
+//! Addresses become ages, and streams, pools and models become small numbers, so that a step that
+//! repeats gives the same bytes.
 
 use super::notes::Note;
 use super::queue::QueuedEvent;
@@ -9,16 +12,18 @@ use crate::track::Models;
 use rustc_hash::FxHashMap;
 use std::hash::Hash;
 
-/// Model objects are only compared with recent ones, so their numbers may start again.
+/// The numbering of model objects starts again after this many. That is harmless, since they are
+/// only compared with recent ones.
 const MAX_MODELS: usize = 1 << 20;
 
+/// Encodes one device's events, and keeps the numbering from one chunk to the next.
 #[derive(Default)]
 pub struct Encoder {
     device: u32,
     allocations: u64,
-    /// For each live block, how many allocations there had been with its own.
+    /// For each live block, the number of its allocation, counting from 1.
     born: FxHashMap<Address, u64>,
-    /// Likewise for each block that another stream uses, until it can be reused.
+    /// The same number for each block that another stream uses, kept until the block can be reused.
     shared: FxHashMap<Address, u64>,
     streams: FxHashMap<Stream, u64>,
     pools: FxHashMap<PoolId, u64>,
@@ -28,18 +33,20 @@ pub struct Encoder {
     events_since_note: u64,
 }
 
-/// From 1, in order of appearance.
+/// The number of `key`. Keys are numbered from 1, in order of appearance.
 fn number_of<T: Hash + Eq>(known: &mut FxHashMap<T, u64>, key: T) -> u64 {
     let next = known.len() as u64 + 1;
     *known.entry(key).or_insert(next)
 }
 
 impl Encoder {
+    /// An encoder for the device with this index, whose default stream becomes stream 0.
     pub fn new(device: u32) -> Self {
         Self { device, ..Self::default() }
     }
 
-    /// The contents of a chunk of notes, and of the chunk of events that follows it.
+    /// Encodes `queued`. Returns the contents of a chunk of notes, and of the chunk of events that
+    /// follows it.
     pub fn encode(&mut self, queued: &[QueuedEvent]) -> (&[u8], &[u8]) {
         self.events.clear();
         self.notes.clear();
@@ -74,7 +81,7 @@ impl Encoder {
         Request { size, stream, pool: pool.map_or(0, |pool| number_of(&mut self.pools, pool)) }
     }
 
-    /// Adds its notes, and returns its event.
+    /// Writes the notes that `queued` needs, and returns its event if it has one.
     fn record(&mut self, queued: QueuedEvent) -> Option<FileEvent> {
         match queued {
             QueuedEvent::Change(change) => self.change(change),
@@ -107,6 +114,7 @@ impl Encoder {
         }
     }
 
+    /// Does the same for a change in the pool. A change to an unknown block is left out.
     fn change(&mut self, change: Change) -> Option<FileEvent> {
         let note = match change.action {
             Action::Allocate => {
@@ -120,6 +128,7 @@ impl Encoder {
                 });
             }
             Action::OutOfMemory => {
+                // For this action, `address` holds the card's free bytes.
                 self.note(Note::Free(change.address));
                 return Some(FileEvent::Refuse(self.request(change)));
             }

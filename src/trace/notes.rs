@@ -1,55 +1,57 @@
-//! What a diagnosis needs beyond the events. A note says how many events lie between it and the
-//! one before, and then has a letter and three numbers, so a reader can pass over any letter.
+//! Notes: what a diagnosis needs beyond the events, such as callers, times and the card's state.
+//!
+//! A note starts with the number of events since the previous note. It then always has a letter and
+//! three numbers, so a reader can skip a letter that it does not know.
 
 use super::records::{put_number, take_number};
 use crate::track::Models;
 
-/// What a file says about the card.
+/// What a file says about the card, in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Room {
+    /// The card's size.
     pub total: u64,
+    /// The memory that is neither free nor the pool's.
     pub outside: u64,
+    /// The most that a memory fraction lets the pool reserve, if one is set.
     pub limit: Option<u64>,
 }
 
+/// One note of a `note` chunk. Calls, holders and phases are named by their definitions' numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Note {
-    /// Who makes the next request.
-    Caller {
-        call: u64,
-        models: Models,
-    },
-    /// The next block was live before the recording began.
-    Inherited {
-        call: u64,
-    },
+    /// The call that makes the next request, and the models that are running.
+    Caller { call: u64, models: Models },
+    /// The next block was live before the recording began, and this call made it.
+    Inherited { call: u64 },
     /// Milliseconds since the previous such note, or for the first since 1970.
     Elapsed(u64),
+    /// The state of the card from here on.
     Room(Room),
     /// The card's free bytes at the next request, which is refused.
     Free(u64),
     /// The streams that shared this freed block are done with it.
-    Reusable {
-        age: u64,
-    },
+    Reusable { age: u64 },
     /// A segment went back to the driver.
-    Released {
-        size: u64,
-        stream: u64,
-    },
+    Released { size: u64, stream: u64 },
+    /// This holder keeps the blocks of its call alive.
     Holder(u64),
+    /// The job marked a step.
     Step,
+    /// The job marked an epoch.
     Epoch,
-    /// 0 is none.
+    /// The job named its phase. 0 withdraws the name.
     Phase(u64),
-    EpochCounter {
-        changed: bool,
-    },
+    /// A variable that counts epochs is in sight of the backward pass, and has changed or not.
+    EpochCounter { changed: bool },
+    /// A data loader was started from the place that this number stands for.
     LoaderPass(u64),
+    /// A letter that this release does not know.
     Unknown,
 }
 
 impl Note {
+    /// Appends the note to `to`. `events_before` counts the events since the chunk's previous note.
     pub fn encode(self, events_before: u64, to: &mut Vec<u8>) {
         let (letter, numbers) = match self {
             Self::Caller { call, models } => (b'c', [call, models.outermost, models.innermost]),
@@ -74,7 +76,8 @@ impl Note {
         numbers.into_iter().for_each(|number| put_number(number, to));
     }
 
-    /// Takes a note, with the events before it, off the front of `bytes`.
+    /// Takes a note off the front of `bytes`, with the number of events since the previous one.
+    /// `None` if they do not start with a whole note.
     pub fn decode(bytes: &mut &[u8]) -> Option<(u64, Self)> {
         let (events_before, &letter) = (take_number(bytes)?, bytes.split_off_first()?);
         let (first, second, third) =

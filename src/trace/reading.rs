@@ -1,4 +1,6 @@
-//! Telling a file's format from its first bytes, and reading the recorded one.
+//! Reading a trace: detecting its format from the first bytes, and decoding the recorded format.
+//!
+//! Both formats are streamed into a [`Sink`], so a diagnosis need not hold the file in memory.
 
 use super::builder::Builder;
 use super::chunks::{self, DEFINITIONS, END, EVENTS, HEAD, NOTES, Next, SIGNATURE, VERSION};
@@ -11,40 +13,56 @@ use std::path::Path;
 
 const CUT_OFF: &str = "the file is cut off";
 
-/// The reason is a phrase, to which the caller adds the place.
+/// The result of checking part of a file. The error is a phrase, to which the caller adds where in
+/// the file it arose.
 pub type Checked<T = ()> = Result<T, String>;
 
-/// Takes a file's contents in order. A block's `id` is the file's name for it.
+/// Receives a file's contents in order. A block's `id` is the number by which the file names it.
 pub trait Sink {
-    /// Whether the rest is to be left unread.
+    /// Whether the sink has reached its limit, so that the rest of the file is to be left unread.
     fn is_full(&self) -> bool;
+    /// Receives a recording's header. A text trace has none.
     fn header(&mut self, header: Header);
+    /// A request was granted, and its block is called `id`.
     fn allocate(&mut self, id: u64, request: Request) -> Checked;
+    /// A request ran out of memory.
     fn refuse(&mut self, request: Request) -> Checked;
+    /// The block `id` was freed.
     fn free(&mut self, id: u64) -> Checked;
+    /// The live block `id` is also used by `stream`.
     fn record_stream(&mut self, id: u64, stream: u64) -> Checked;
+    /// The job asked for the cache to be released.
     fn empty_cache(&mut self);
+    /// A private pool lost its last user.
     fn drop_pool(&mut self, pool: u64);
+    /// A step of the job ended.
     fn end_step(&mut self);
+    /// Receives a chunk of definitions, with a JSON object on each line.
     fn define(&mut self, _lines: &[u8]) -> Checked {
         Ok(())
     }
-    /// `allocations` is the id of the latest block.
+    /// Receives a note. `allocations` is the id of the latest block, from which ages count back.
     fn note(&mut self, _note: Note, _allocations: u64) {}
 }
 
+/// Reads and checks the trace at `path`. See [`read_from`] for the formats.
 pub fn read(path: &Path) -> Result<Trace, TraceError> {
     read_from(std::fs::File::open(path)?)
 }
 
-/// Either format, plain or compressed with gzip or xz.
+/// Reads and checks a trace in the recorded or the text format, which may be compressed with gzip
+/// or xz.
 pub fn read_from(source: impl Read) -> Result<Trace, TraceError> {
     let mut builder = Builder::default();
     let ending = feed(source, &mut builder)?;
     builder.finish(ending)
 }
 
-/// Gives `sink` all that the file holds. Returns its last chunk, or what is wrong with it instead.
+/// Passes all that the file holds to `sink`.
+///
+/// The outer error means that the file is refused. The inner result is the file's last chunk, or
+/// why the reading stopped short of it: a recording that is cut off or has a damaged chunk is still
+/// usable up to there.
 pub fn feed(source: impl Read, sink: &mut impl Sink) -> Result<Checked<Ending>, TraceError> {
     let (start, mut source) = peek(unpacked(source)?)?;
     let why = match start.strip_prefix(SIGNATURE) {
@@ -67,6 +85,7 @@ pub fn feed(source: impl Read, sink: &mut impl Sink) -> Result<Checked<Ending>, 
     Err(TraceError(why))
 }
 
+/// Reads the chunks that follow the signature and the version. The result is as for [`feed`].
 fn read_chunks(mut source: impl Read, sink: &mut impl Sink) -> Result<Checked<Ending>, TraceError> {
     let (mut notes, mut allocations) = (Vec::new(), 0);
     let damaged = |why: String| TraceError(format!("it is damaged: {why}"));
@@ -98,6 +117,7 @@ fn read_chunks(mut source: impl Read, sink: &mut impl Sink) -> Result<Checked<En
     Ok(Ok(Ending::default()))
 }
 
+/// Passes on a chunk of events, with each of `notes` at its place among them.
 fn add_events(
     to: &mut impl Sink,
     mut events: &[u8],
@@ -119,6 +139,7 @@ fn add_events(
     Ok(())
 }
 
+/// Passes on the event at the front of `bytes`. A block's id is its allocation's number, from 1.
 fn add_event(to: &mut impl Sink, bytes: &mut &[u8], allocations: &mut u64) -> Checked {
     let id = |age| allocations.checked_sub(age).ok_or("a block is older than the trace");
     match FileEvent::decode(bytes).ok_or("an event cannot be decoded")? {

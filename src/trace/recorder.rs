@@ -1,4 +1,7 @@
-//! The pool's listener. Under the device's lock it only queues events, and a thread writes them.
+//! The trace recorder, which listens to a pool.
+//!
+//! It runs under the device's lock, so it only queues events. A thread of its own encodes and
+//! writes them.
 
 use super::Ending;
 use super::interner::Interner;
@@ -15,36 +18,48 @@ use std::thread::JoinHandle;
 
 /// The clock is read at the end of a step, at an error, and once in this many requests.
 const REQUESTS_BETWEEN_TIMES: u64 = 64;
-/// In milliseconds. A finer time would keep a repeating step from compressing.
+/// The least interval between routine notes of the time, in milliseconds. Finer times would keep a
+/// repeating step from compressing.
 const TIME_GRAIN: u64 = 100;
+/// The interval at which the card and the holders are checked for changes, in milliseconds.
 const STATE_GRAIN: u64 = 1000;
-/// A request that misses the cache lets those of other threads overtake it.
+/// How many requests may await the pool's answer at once. There can be several, because a request
+/// that misses the cache lets those of other threads overtake it.
 const MAX_UNANSWERED: usize = 16;
 
-/// What a step that ends now is owed to.
+/// The tracker's latest input, which is the cause of any step that ends now. A replay must be given
+/// the same cause to end the same step.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum LastInput {
+    /// A request that the pool has yet to answer.
     Request,
+    /// A signal, which already has its note.
     Mark,
+    /// Neither, so a step that ends now needs a note of its own.
     Other,
 }
 
+/// A [`Listener`] that records what a job asks of one pool in a trace file.
 pub struct Recorder {
     queue: Arc<Queue>,
-    /// Until the first request, which starts the writer. A process that makes none leaves no file.
+    /// Where the trace goes. It is held here until the first request starts the writer, so a
+    /// process that makes none leaves no file.
     destination: Option<Box<dyn Destination>>,
+    /// The writer's thread once it is started, or the error that kept it from starting.
     writer: Option<std::io::Result<JoinHandle<()>>>,
     interner: Interner,
     /// The size, call and models of each request that the pool has yet to answer.
     unanswered: Vec<(u64, u32, Models)>,
     requests: u64,
     last_input: LastInput,
-    /// The blocks that will be pending once they are freed, or are so now.
+    /// The blocks that another stream uses, which are pending once freed. Only for these is the
+    /// completion of a free recorded.
     shared: FxHashSet<Address>,
-    /// As last noted.
+    /// The time that was last noted, in milliseconds since 1970.
     time: u64,
+    /// The state of the card that was last noted.
     room: Option<Room>,
-    /// The time and the memory fraction when the state was last asked for.
+    /// The time and the memory fraction when [`Self::on_state`] was last due.
     state: (u64, f64),
 }
 
@@ -80,8 +95,10 @@ impl Recorder {
         }
     }
 
-    /// Ends the recording. The result waits for the file, so call it with the device unlocked. It
-    /// fails if the writer never started; the destination hears of every other fault.
+    /// Ends the recording, and returns a function that waits for the file to be written.
+    ///
+    /// Call that function with the device unlocked. It fails if the writer's thread could not be
+    /// started; every other fault goes to [`Destination::stopped`].
     pub fn end(&mut self, ending: Ending) -> impl FnOnce() -> std::io::Result<()> + use<> {
         self.queue.end(ending);
         self.destination = None;
@@ -103,6 +120,7 @@ impl Recorder {
         self.queue.push(event, &mut self.interner.fresh, false);
     }
 
+    /// Notes the time, if at least `grain` milliseconds have passed since it was last noted.
     fn note_time(&mut self, grain: u64) {
         let now = (crate::units::now() * 1000.0) as u64;
         if now >= self.time + grain {
@@ -111,6 +129,7 @@ impl Recorder {
         }
     }
 
+    /// Whether the job has made a request since the recording began.
     pub(crate) fn has_requests(&self) -> bool {
         self.requests > 0
     }
@@ -132,6 +151,8 @@ impl Recorder {
         is_due
     }
 
+    /// Notes the card and the holders, where they have changed. Before the writer starts, it also
+    /// finds the calls of the blocks that were live when the recording began.
     pub(crate) fn on_state(&mut self, room: Option<Room>, stacks: &Stacks, holders: &Holders) {
         if self.destination.is_some() {
             let mut calls = FxHashMap::default();
@@ -149,6 +170,7 @@ impl Recorder {
         }
     }
 
+    /// Notes a signal that the tracker is about to get, so that a replay can repeat it.
     pub(crate) fn on_signal(&mut self, signal: &Signal) {
         let note = match signal {
             Signal::Step => Note::Step,
@@ -163,11 +185,13 @@ impl Recorder {
         self.push(QueuedEvent::Note(note));
     }
 
+    /// Queues an allocation or a refusal, with the caller of the latest request that matches its
+    /// size.
     fn on_answer(&mut self, change: Change) {
         if self.destination.is_some() {
             self.start_writer();
         }
-        // The size of a refusal is rounded up.
+        // A refusal has the rounded size, which may exceed that of its request.
         let is_refused = change.action == Action::OutOfMemory;
         let fits =
             |&(size, ..): &(u64, _, _)| size == change.size || (is_refused && size < change.size);
@@ -179,7 +203,7 @@ impl Recorder {
             QueuedEvent::Request(change, call, models)
         });
         self.last_input = LastInput::Other;
-        // A job that runs out of memory is often killed soon after.
+        // A refusal is written at once: a job that runs out of memory is often killed soon after.
         self.queue.push(event, &mut self.interner.fresh, is_refused);
     }
 }
@@ -200,7 +224,7 @@ impl Listener for Recorder {
         match event {
             JobEvent::RecordStream(address, _) => _ = self.shared.insert(address),
             JobEvent::EndStep => {
-                // A step that no request ends is one that the job has marked.
+                // A step that no request or noted signal ended is one that the job has marked.
                 if std::mem::replace(&mut self.last_input, LastInput::Other) == LastInput::Other {
                     self.push(QueuedEvent::Note(Note::Step));
                 }

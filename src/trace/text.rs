@@ -6,9 +6,12 @@ use super::records::Request;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use std::io::{BufRead, BufReader, Read};
 
+/// A line must be shorter than this many bytes.
 const MAX_LINE: u64 = 1 << 16;
 const FORMS: &str = "`a ID BYTES STREAM`, `f ID` or `s`";
 
+/// Passes a text trace to `sink`. It is UTF-8, or UTF-16 with a byte-order mark. Blank lines and
+/// those that start with `#` are skipped, and the first bad line ends the reading with an error.
 pub fn read(source: impl Read, sink: &mut impl Sink) -> Result<(), TraceError> {
     let mut source = BufReader::new(DecodeReaderBytesBuilder::new().build(source));
     let (mut line, mut is_trace) = (Vec::new(), false);
@@ -44,7 +47,7 @@ pub fn read(source: impl Read, sink: &mut impl Sink) -> Result<(), TraceError> {
     Ok(())
 }
 
-/// `None` if the line has none of the forms.
+/// Passes one line's event to the sink. `None` if the line has none of the three forms.
 fn add_line(to: &mut impl Sink, line: &str) -> Option<Result<(), String>> {
     let mut words = line.split_whitespace();
     let letter = words.next()?;
@@ -60,6 +63,7 @@ fn add_line(to: &mut impl Sink, line: &str) -> Option<Result<(), String>> {
     }
 }
 
+/// The start of a line, quoted for an error message.
 fn excerpt(line: &str) -> String {
     format!("{:?}", line.chars().take(40).collect::<String>())
 }

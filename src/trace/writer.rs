@@ -7,7 +7,7 @@ use super::{Ending, Header};
 use crate::units::size;
 use std::io::{self, Write};
 
-/// Kept free below the limit, for the last chunk.
+/// This many bytes below the file's limit are kept free for the last chunk.
 const ROOM_FOR_THE_END: u64 = 256;
 /// A chunk of definitions ends after this many bytes.
 const DEFINITIONS_PER_CHUNK: usize = 1 << 20;
@@ -16,28 +16,33 @@ const DEFINITIONS_PER_CHUNK: usize = 1 << 20;
 pub trait Destination: Send {
     /// The index of the device whose pool is recorded.
     fn device(&self) -> u32;
+    /// Creates the file. It is called once, when the writer starts at the job's first request.
     fn open(&mut self) -> io::Result<Opened>;
-    /// Called at most once, with why the trace ends before the job.
+    /// Reports why the trace ends before the job does. It is called at most once.
     fn stopped(&mut self, why: &str);
 }
 
+/// A newly created trace file, with its header and its size limit.
 pub struct Opened {
-    /// It must not buffer, so that each chunk survives the process.
+    /// The file. It must not buffer, so that each chunk survives if the process is killed.
     pub file: Box<dyn Write>,
+    /// The header to write as the first chunk.
     pub header: Header,
     /// The most bytes that the file may have.
     pub limit: u64,
 }
 
+/// The body of the writer's thread, which writes the file until the recording ends.
 pub(super) fn run(queue: &Queue, mut destination: Box<dyn Destination>) {
     let stopped = write(queue, &mut *destination)
         .unwrap_or_else(|error| Some(format!("it cannot be written: {error}")));
+    // If writing stopped early, this ends the queueing and frees what is still queued.
     queue.end(Ending::default());
     queue.take(&mut Batch::default());
     stopped.inspect(|why| destination.stopped(why));
 }
 
-/// Returns why it stopped early, if it did.
+/// Writes the whole file. Returns why the recording stopped before the job, if it did.
 fn write(queue: &Queue, destination: &mut dyn Destination) -> io::Result<Option<String>> {
     let Opened { mut file, header, limit } = destination.open()?;
     let head = chunks::pack(HEAD, &serde_json::to_vec(&header)?)?;
@@ -59,14 +64,15 @@ fn write(queue: &Queue, destination: &mut dyn Destination) -> io::Result<Option<
     Ok(ending.stopped)
 }
 
-/// Its methods return whether there was room.
+/// Writes chunks within the file's size limit. Its methods return whether there was room.
 struct ChunkWriter {
     file: Box<dyn Write>,
+    /// How many more bytes the file may have.
     left: u64,
 }
 
 impl ChunkWriter {
-    /// All of the chunks or none, and none that is empty.
+    /// Writes a chunk for each part that is not empty: all of them, or none if they do not fit.
     fn add(&mut self, parts: &[(ChunkKind, &[u8])]) -> io::Result<bool> {
         let mut bytes = Vec::new();
         for &(kind, contents) in parts.iter().filter(|(_, contents)| !contents.is_empty()) {
@@ -79,7 +85,8 @@ impl ChunkWriter {
         self.file.write_all(&bytes).map(|()| true)
     }
 
-    /// What a chunk refers to comes before it, so a file can be cut anywhere.
+    /// Writes `batch` and empties it. Definitions come before the notes that refer to them, so the
+    /// file can be cut anywhere.
     fn add_batch(&mut self, batch: &mut Batch, encoder: &mut Encoder) -> io::Result<bool> {
         let (mut lines, mut definitions) = (Vec::new(), batch.definitions.drain(..).peekable());
         while let Some(definition) = definitions.next() {
