@@ -50,7 +50,7 @@
 //! ```
 //!
 //! `docs/architecture.md` describes the layers, and `docs/glossary.md` the words.
-#![deny(unsafe_code)]
+#![deny(missing_docs, unsafe_code)]
 
 // The layers, lowest first. Each imports only those above it in this list.
 pub mod units;

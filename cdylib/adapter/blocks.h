@@ -17,7 +17,7 @@ inline auto& rejection_observers = *new Callbacks<native::OutOfMemoryObserver>;
 
 inline c10::Device cuda_device(int32_t index) { return {c10::kCUDA, static_cast<DeviceIndex>(index)}; }
 
-inline void tell_profiler(const Outcome& block, int64_t sign) {
+inline void notify_profiler(const Outcome& block, int64_t sign) {
   c10::reportMemoryUsageToProfiler(block.address, sign * static_cast<int64_t>(block.size),
                                    block.allocated, block.reserved, cuda_device(block.device));
 }
@@ -35,7 +35,7 @@ inline void trace_free(void* address) {
   }
 }
 
-inline void tell_observers(const Outcome& refusal, size_t size, bool rejected) {
+inline void notify_observers(const Outcome& refusal, size_t size, bool rejected) {
   if (rejected) {
     for (auto& observe : rejection_observers.all()) {
       observe(refusal.device, refusal.size, refusal.reserved, refusal.allowed);
@@ -57,9 +57,9 @@ inline void* take_block(DeviceIndex device, size_t size, cudaStream_t stream, vo
   Message message;
   Status status = vramscope_private_allocate(device, size, stream, current_origin(), caller,
                                              c10::GradMode::is_enabled(), &block, &message);
-  if (status == Status::OutOfMemory) tell_observers(block, size, block.rejected);
+  if (status == Status::OutOfMemory) notify_observers(block, size, block.rejected);
   check(status, message);
-  tell_profiler(block, 1);
+  notify_profiler(block, 1);
   return trace_allocation(block.address);
 }
 
@@ -103,7 +103,7 @@ inline void free_block(void* address) {
   Outcome block{};
   Message message;
   Status status = vramscope_private_free(address, &block, &message);
-  if (block.address) tell_profiler(block, -1);
+  if (block.address) notify_profiler(block, -1);
   if (status != Status::UnknownPointer || !uncached.give_back(address)) check(status, message);
 }
 

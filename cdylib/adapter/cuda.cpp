@@ -45,7 +45,7 @@ class Allocator final : public Sharing {
     Gathered gathered(RecordContext::STATE);
     Outcome block{};
     call(vramscope_private_allocate_at, device, address, size, c10::cuda::getCurrentCUDAStream(device).stream(), &block);
-    tell_profiler(block, 1);
+    notify_profiler(block, 1);
     return data_of(trace_allocation(address), device);
   }
 #endif

@@ -1,4 +1,5 @@
 //! The `vramscope` command. Each subcommand is one file, and one line of the table below.
+#![deny(missing_docs)]
 #![forbid(unsafe_code)]
 
 // The layers, lowest first. Each imports only those above it in this list.

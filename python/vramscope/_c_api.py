@@ -39,7 +39,7 @@ def pluggable_allocator(settings: str = "", **keys: object) -> Any:
     if not torch.backends.cuda.is_built():
         raise Error("pluggable_allocator() needs a PyTorch that is built with CUDA")
     items = [f"{key}:{_native.quote(str(value))}" for key, value in keys.items()]
-    _native.configure_plain(",".join([settings, *items]))
+    _native.configure_c_api(",".join([settings, *items]))
     wrapper = torch.cuda.memory.CUDAPluggableAllocator(
         library_path(), "vramscope_malloc", "vramscope_free"
     )

@@ -37,7 +37,7 @@ pub(super) struct PrivatePools {
     /// Whether every capture is announced, so that a route alone does not imply a capture.
     marks_are_complete: bool,
     /// The upstream of each pool that has one.
-    pub(super) suppliers: BTreeMap<PoolId, Box<dyn Upstream>>,
+    pub(super) upstreams: BTreeMap<PoolId, Box<dyn Upstream>>,
     /// Pools whose free blocks may serve the shared cache when the card is full.
     pub(super) lenders: BTreeSet<PoolId>,
     /// Whether the cache is released before a lender's blocks are used.
@@ -136,7 +136,7 @@ impl Pool {
     /// As [`Self::retain_pool`]. If that creates the pool, its segments come from `upstream`.
     pub fn retain_upstream_pool(&mut self, pool: PoolId, upstream: Box<dyn Upstream>) {
         if !self.private.exists(pool) {
-            self.private.suppliers.insert(pool, upstream);
+            self.private.upstreams.insert(pool, upstream);
         }
         self.retain_pool(pool);
     }
@@ -185,11 +185,11 @@ impl Pool {
 
     /// Forgets the abandoned pools that have no segment left, and vacates their bins.
     pub(super) fn forget_empty_pools(&mut self) {
-        let PrivatePools { users, reserved, suppliers, lenders, unsplit, .. } = &mut self.private;
+        let PrivatePools { users, reserved, upstreams, lenders, unsplit, .. } = &mut self.private;
         users.retain(|pool, users| {
             let keep = *users > 0 || reserved.get(pool).is_some_and(|bytes| bytes.now() > 0);
             if !keep {
-                suppliers.remove(pool);
+                upstreams.remove(pool);
                 lenders.remove(pool);
                 unsplit.remove(pool);
             }

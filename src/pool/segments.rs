@@ -116,7 +116,7 @@ impl Pool {
             return Err(DriverError::OutOfMemory);
         }
         let pool = self.bins[bin as usize].key.pool;
-        let address = match pool.and_then(|pool| self.private.suppliers.get_mut(&pool)) {
+        let address = match pool.and_then(|pool| self.private.upstreams.get_mut(&pool)) {
             Some(upstream) => upstream.allocate(size)?,
             None => self.driver.allocate(size)?,
         };
@@ -146,7 +146,7 @@ impl Pool {
         self.notify(Action::SegmentFree, address, size, bin);
         (self.registry)(self.device, address, false);
         let pool = self.key_of(id).pool;
-        let released = match pool.and_then(|pool| self.private.suppliers.get_mut(&pool)) {
+        let released = match pool.and_then(|pool| self.private.upstreams.get_mut(&pool)) {
             Some(upstream) => upstream.release(address),
             None => self.driver.release(address),
         };

@@ -22,7 +22,7 @@ use rustc_hash::FxHashMap;
 
 /// The card's size while a block is placed, where the job's own is not used. Only the size of pages
 /// depends on it.
-const UNKNOWN_CARD: u64 = 80 * GIB;
+const DEFAULT_CARD: u64 = 80 * GIB;
 /// The size of a refused request is capped at this, so that sums with it cannot overflow.
 const MAX_REQUEST: u64 = 1 << 60;
 /// Only this many of the first errors and of the last are diagnosed. Each costs a visit to every
@@ -126,7 +126,7 @@ impl TraceReplayer {
         let room = match self.target.room {
             Some(room) if !self.has_notes => Room { limit: Some(room.total), ..room },
             Some(room) if is_paged => room,
-            _ => Room { total: UNKNOWN_CARD, ..Room::default() },
+            _ => Room { total: DEFAULT_CARD, ..Room::default() },
         };
         self.target.set_room(Some(room));
         match self.target.device.pool.allocate(size, owner.stream, tag) {

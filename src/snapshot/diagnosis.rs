@@ -20,7 +20,7 @@ use std::path::Path;
 const MIN_CARD: u64 = 8 * GIB;
 
 const NO_HOLDERS: &str = "A snapshot cannot show what holds a tensor, or tell garbage from a leak. For that, run the job with PYTORCH_CUDA_ALLOC_CONF=backend:vramscope.";
-const NO_HISTORY: &str = "The snapshot has no history, so it cannot show growth or an out-of-memory error. CallDef torch.cuda.memory._record_memory_history() before the job starts.";
+const NO_HISTORY: &str = "The snapshot has no history, so it cannot show growth or an out-of-memory error. Call torch.cuda.memory._record_memory_history() before the job starts.";
 const CONTRADICTORY: &str = "The history leaves out allocations or frees, as with skip_actions, so only the final state is used.";
 const STARTS_LATE: &str = "The history starts in mid-run and cannot show what came before. Steps count from its start, and older blocks may have no stack.";
 const NO_STACKS: &str = "The history has no Python stacks, so it cannot show which line allocated, and a small leak can hide among other blocks.";

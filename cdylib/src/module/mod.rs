@@ -100,7 +100,7 @@ mod _native {
 
     /// Changes the settings of the C interface, as `vramscope_configure` does.
     #[pyfunction]
-    fn configure_plain(text: &str) -> PyResult<()> {
+    fn configure_c_api(text: &str) -> PyResult<()> {
         c_api::start::configure(text).map_err(raise)
     }
 

@@ -63,7 +63,7 @@ impl GpuReplayer {
 
     /// Replays the trace under one allocator, and gives `None` if it runs out of memory. A `card`
     /// size in bytes is imposed as a memory fraction; without one, the whole GPU is used.
-    pub fn play(&mut self, contender: &Contender, card: Option<u64>) -> Answer<Option<Run>> {
+    pub fn replay(&mut self, contender: &Contender, card: Option<u64>) -> Answer<Option<Run>> {
         let request = serde_json::json!([contender.is_ours, contender.settings, card]);
         self.ask(|to| writeln!(to, "{request}"))
             .map_err(|why| format!("under {}, {why}", contender.name))

@@ -57,7 +57,7 @@ impl Bench {
         let failed = |why| Stop(FAILED, format!("the replay failed: {why}"));
         let measured = if cuda::device_count().is_ok_and(|count| count > 0) {
             let (mut replayer, card) = gpu::GpuReplayer::start(python, &trace).map_err(failed)?;
-            let replay_on = |contender: &Contender, card| replayer.play(contender, card);
+            let replay_on = |contender: &Contender, card| replayer.replay(contender, card);
             Measured::by(replay_on, &ALL, card.free, &trace, rounds).map(|all| all.on(card))
         } else {
             notes.push(

@@ -54,7 +54,9 @@ def _describe_card() -> object:
     return {"name": torch.cuda.get_device_name(), "free": free, "pytorch": torch.__version__}
 
 
-def _replay(player: ctypes.CDLL, ops: bytes, ours: bool, settings: str, card: int | None) -> object:
+def _replay(
+    replayer: ctypes.CDLL, ops: bytes, ours: bool, settings: str, card: int | None
+) -> object:
     import torch
 
     from .. import _versions
@@ -72,7 +74,7 @@ def _replay(player: ctypes.CDLL, ops: bytes, ours: bool, settings: str, card: in
     counted = ctypes.CDLL(None).vramscope_counted_calls
     counted.restype = ctypes.c_uint64
     before, seconds = counted() + _native.driver_calls(), ctypes.c_double(-1)
-    if failure := player.vramscope_replay(ops, ctypes.c_size_t(len(ops)), ctypes.byref(seconds)):
+    if failure := replayer.vramscope_replay(ops, ctypes.c_size_t(len(ops)), ctypes.byref(seconds)):
         raise Error(failure.decode(errors="replace"))
     if seconds.value < 0:
         return None
@@ -96,13 +98,13 @@ def _serve() -> None:
 
     _adapter.require_cuda()
     _adapter.fetch("cuda")
-    player = ctypes.CDLL(str(_adapter.fetch("replay")))
-    player.vramscope_replay.restype = ctypes.c_char_p
+    replayer = ctypes.CDLL(str(_adapter.fetch("replay")))
+    replayer.vramscope_replay.restype = ctypes.c_char_p
     # Asking before vramscope starts is what makes it count.
     _native.driver_calls()
     _in_fork(_describe_card)
     for request in sys.stdin.buffer:
-        _in_fork(functools.partial(_replay, player, ops, *json.loads(request)))
+        _in_fork(functools.partial(_replay, replayer, ops, *json.loads(request)))
     os._exit(0)
 
 

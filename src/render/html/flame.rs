@@ -1,6 +1,6 @@
 //! The page's flame graphs: the sites' stacks merged into a trie, outermost call at the top.
 
-use super::markup::{Html, exact, html, plain};
+use super::markup::{Html, exact, for_script, html};
 use super::parts::{Page, in_step};
 use crate::render::facts::{
     NO_STACK,
@@ -144,11 +144,11 @@ pub fn section(page: Page, device: &DeviceReport, sites: &Sites) -> Html {
                 FlameFrame::Line(at) => {
                     let line = sites.line(at);
                     let file = *files.entry(&line.file).or_insert_with(|| {
-                        graphs.files.push(plain(&line.file));
+                        graphs.files.push(for_script(&line.file));
                         graphs.files.len() - 1
                     });
                     let excerpt = page.excerpt(line).map(|(at, _)| at);
-                    Name(plain(&line.function), Some(file), line.line, line.library, excerpt)
+                    Name(for_script(&line.function), Some(file), line.line, line.library, excerpt)
                 }
             });
             graphs.names.len() as u64 - 1

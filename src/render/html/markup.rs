@@ -28,7 +28,7 @@ impl Html {
     }
 
     /// A JSON element that holds `value` for the scripts. Its strings must have been through
-    /// [`plain`].
+    /// [`for_script`].
     pub fn data(value: &impl Serialize) -> Self {
         let json = serde_json::to_string(value).unwrap_or_default().replace('<', "\\u003c");
         Self(format!("<script type=application/json>{json}</script>"))
@@ -116,7 +116,7 @@ pub(super) use html;
 
 /// Prepares text for a script to show. It is shortened and its hidden characters are escaped, but
 /// it gets no HTML entities.
-pub fn plain(text: &str) -> String {
+pub fn for_script(text: &str) -> String {
     shortened(text).map(visible).collect()
 }
 
@@ -175,7 +175,7 @@ mod tests {
             "<p><b>&lt;/b&gt;&lt;!--&amp;&quot;&#39;\\x1b\\u202eé\t</b></p>"
         );
         assert_eq!(
-            Html::data(&plain("</script>\n")).into_string(),
+            Html::data(&for_script("</script>\n")).into_string(),
             r#"<script type=application/json>"\u003c/script>\\x0a"</script>"#
         );
     }

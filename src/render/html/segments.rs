@@ -1,7 +1,7 @@
 //! The page's map of segments, and the lines of code whose blocks pin their free bytes.
 
 use super::detail::first;
-use super::markup::{Html, exact, html, plain};
+use super::markup::{Html, exact, for_script, html};
 use super::parts::{Page, missing};
 use crate::diagnose::{MappedSegment, SegmentMap, Stretch};
 use crate::render::facts::{NO_STACK, sites::Sites};
@@ -34,7 +34,7 @@ impl Owner {
 
     fn name(self, sites: &Sites) -> String {
         match self {
-            Self::Line(at) => plain(&sites.line(at).to_string()),
+            Self::Line(at) => for_script(&sites.line(at).to_string()),
             Self::NoStack => NO_STACK.into(),
             Self::Unlisted => "smaller sites".into(),
         }

@@ -1,7 +1,7 @@
 //! The data of the page's timeline: memory by step, marks for errors and near misses, and a linear
 //! projection of when the leaks will fill the card.
 
-use super::markup::{Html, exact, html, plain};
+use super::markup::{Html, exact, for_script, html};
 use super::parts::{Page, missing, name};
 use crate::diagnose::{CardLedger, Finding};
 use crate::report::{DeviceReport, Origin, TimelineRow};
@@ -72,7 +72,7 @@ impl Chart {
             chart.phase.push(known.unwrap_or(phases.len()));
             if known.is_none() && phases.len() < MAX_PHASES {
                 phases.push(&last.phase);
-                chart.phases.push(plain(&last.phase));
+                chart.phases.push(for_script(&last.phase));
             }
         }
         chart
