@@ -60,8 +60,6 @@ pub(super) struct Leaked {
     pub addresses: Vec<Address>,
     /// The job's site for one of the live blocks. `None` if all are gone.
     pub job_site: Option<SiteId>,
-    /// If it grew in a loop, how many times it did so. Otherwise 0.
-    pub rises: u64,
     /// The bytes that it gained each time, summed over the group's series.
     pub bytes_per_rise: f64,
 }
@@ -133,7 +131,7 @@ impl Scope {
         for (at, blocks) in by_series.into_iter().enumerate() {
             let series = self.series[at].1.ended(self.counts);
             let group = self.group(at, SiteId::UNKNOWN);
-            let (rises, lost, each) = match self.growth(&series, group, &blocks) {
+            let (lost, each) = match self.growth(&series, group, &blocks) {
                 Some(growth) => growth,
                 None => {
                     let is_bounded = series.turns > 1 && series.has_levelled_off();
@@ -142,8 +140,7 @@ impl Scope {
                 }
             };
             let leaked = leaks.entry(group).or_default();
-            (leaked.rises, leaked.bytes_per_rise) =
-                (leaked.rises.max(rises), leaked.bytes_per_rise + each);
+            leaked.bytes_per_rise += each;
             match lost {
                 Some(amount) => leaked.held += amount,
                 None => blocks.into_iter().for_each(|block| leaked.take(block)),
@@ -155,14 +152,14 @@ impl Scope {
         leaks
     }
 
-    /// The growth test. For a series that leaks, it returns how often it grew, what it held if
-    /// those blocks are gone, and the bytes that it gained each time.
+    /// The growth test. For a series that leaks, it returns what it held if those blocks are gone,
+    /// and the bytes that it gained each time.
     fn growth(
         &self,
         series: &Series,
         group: Group,
         blocks: &[&ScopeBlock],
-    ) -> Option<(u64, Option<Amount>, f64)> {
+    ) -> Option<(Option<Amount>, f64)> {
         let holder = self.holders.get(&group).map(|holder| holder.kind);
         // Blocks that only waited for the garbage collector did not leak.
         let is_garbage = match holder {
@@ -180,16 +177,13 @@ impl Scope {
             && blocks.len() <= count(Claim::State) + count(Claim::Named);
         if group.0 && keeps_growing_in_size(series) {
             let lost = Amount { bytes: series.size, blocks: 1 };
-            Some((series.size_growths, blocks.is_empty().then_some(lost), series.increase as f64))
+            Some((blocks.is_empty().then_some(lost), series.increase as f64))
         } else if is_accounted || is_gone && is_garbage {
             None
         } else {
             let each = series.high.bytes as f64 / series.rises.max(1) as f64;
-            keeps_growing(series, self.counts, is_graph).then_some((
-                series.rises,
-                is_gone.then_some(series.high),
-                each,
-            ))
+            keeps_growing(series, self.counts, is_graph)
+                .then_some((is_gone.then_some(series.high), each))
         }
     }
 
