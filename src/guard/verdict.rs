@@ -60,7 +60,7 @@ pub(super) struct Leaked {
     pub addresses: Vec<Address>,
     /// The job's site for one of the live blocks. `None` if all are gone.
     pub job_site: Option<SiteId>,
-    /// The bytes that it gained each time, summed over the group's series.
+    /// If it grew in a loop, the bytes that it gained each time, summed over the group's series.
     pub bytes_per_rise: f64,
 }
 

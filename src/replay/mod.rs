@@ -1,7 +1,7 @@
 //! Running a recorded job again, with no GPU.
 //!
-//! [`report()`] replays a trace through a pool and a tracker, and so diagnoses it. [`replay`] runs it
-//! through a pool alone, under other settings, and [`smallest_card()`] searches with that.
+//! [`report()`] replays a trace through a pool and a tracker, and so diagnoses it. [`replay`] runs
+//! it through a pool alone, under other settings, and [`smallest_card()`] searches with that.
 #![forbid(unsafe_code)]
 
 mod device;
