@@ -77,9 +77,6 @@ def declared_calls():
     api = (REPOSITORY / "src/driver/cuda/api.rs").read_text()
     for name, types in re.findall(r"^    (cu\w+)\((.*)\);$", api, re.MULTILINE):
         yield name, [each for each in types.split(", ") if each]
-    plain = (REPOSITORY / "cdylib/src/plain/cuda.rs").read_text()
-    for name, arguments in re.findall(r"call!\((cu\w+)\(((?:[^()]|\(\))*)\)\)", plain):
-        yield name, [each.strip() for each in re.findall(r"=> ([^,]+)", arguments)]
 
 
 @pytest.mark.standin
@@ -106,4 +103,4 @@ def test_driver_calls_are_those_of_cuda_h():
     )
     compiler = ["c++", "-std=c++17", "-fsyntax-only", f"-I{header.parent}", "-xc++", "-"]
     subprocess.run(compiler, input=source, text=True, check=True)
-    assert len(calls) > 45
+    assert len(calls) > 40

@@ -9,6 +9,7 @@ import queue
 import random
 import sys
 import threading
+import time
 import trace
 import tracemalloc
 import weakref
@@ -75,17 +76,24 @@ def freed_by_other_threads():
 
 @scenario
 def freed_by_finalizers_and_the_collector():
+    finalized = []
+
     class Cycle:
         def __init__(self):
             self.me, self.tensor = self, block(0.01)
             weakref.finalize(self, block, 0.02)
 
         def __del__(self):
-            block(0.03)
+            finalized.append(block(0.03).numel())
 
     gc.set_threshold(1, 1, 1000)
     on_threads(*[lambda: [bool(Cycle()) for _ in range(300)]] * 3)
-    gc.collect()
+    # A holder search on another thread keeps the garbage until it ends. That thread can also be
+    # inside a collection of its own, and then this one does nothing.
+    deadline = time.monotonic() + 60
+    while gc.collect() or len(finalized) < 900:
+        assert time.monotonic() < deadline, len(finalized)
+        time.sleep(0.01)
 
 
 @scenario
