@@ -1,5 +1,5 @@
-//! Every path and method that has been released and has since moved. Using one here is the test that
-//! a program written against an earlier release still compiles.
+//! Every path and method that has been released and has since moved. Using one here is the test
+//! that a program written against an earlier release still compiles.
 
 #[allow(dead_code)]
 #[path = "common/job.rs"]

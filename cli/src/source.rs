@@ -84,7 +84,5 @@ pub fn find(paths: &[PathBuf]) -> Result<Found, Stop> {
 
 /// The files of the run at `path`, or of the latest if it holds several. `-` is standard input.
 pub fn find_one(path: &Path) -> Result<Found, Stop> {
-    let path = if path == Path::new("-") { Path::new("/dev/stdin") } else { path };
-    let found = load::locate(path).map_err(|why| Stop::at(path, why))?;
-    found.ok_or_else(|| Stop::at(path, "this folder holds no report, trace or snapshot"))
+    Ok(load::find(if path == Path::new("-") { Path::new("/dev/stdin") } else { path })?)
 }

@@ -117,3 +117,10 @@ pub fn read_report(bytes: impl Read) -> Result<Loaded, ReadError> {
         _ => Err(ReadError::of("it is a trace or a snapshot, and not a report")),
     }
 }
+
+/// As [`locate`], where a folder with nothing to read is a fault.
+pub fn find(path: &Path) -> Result<Found, Fault> {
+    let nothing = || ReadError::of("this folder holds no report, trace or snapshot");
+    let found = locate(path).and_then(|found| found.ok_or_else(nothing));
+    found.map_err(|why| Fault { path: path.into(), why })
+}

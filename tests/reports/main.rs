@@ -1,4 +1,4 @@
-//! Reading reports, and the views of them. tests/python/test_reports.py covers the commands themselves.
+//! Reading reports, and the views of them. `cli/tests` and `test_reports.py` cover the commands.
 
 mod diffs;
 mod fuzzing;

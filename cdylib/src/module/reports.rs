@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use vramscope::diagnose::Kind;
-use vramscope::load::{self, Choice, Fault, ReadError, RunReader};
+use vramscope::load::{self, Choice, Fault, RunReader};
 use vramscope::render::text::{Style, View, printable};
 use vramscope::report::{Process, Report};
 
@@ -97,10 +97,7 @@ pub fn open_report(py: Python<'_>, path: PathBuf) -> PyResult<Opened> {
 }
 
 fn view(path: &Path) -> Result<View, Fault> {
-    let nothing = || ReadError("this folder holds no report, trace or snapshot".into());
-    let found = load::locate(path).and_then(|found| found.ok_or_else(nothing));
-    let found = found.map_err(|why| Fault { path: path.into(), why })?;
     let mut reader = RunReader::new(Choice::default(), Some(vramscope::util::os::host_name()));
-    let run = reader.run(&found, &mut |_, _| ())?;
+    let run = reader.run(&load::find(path)?, &mut |_, _| ())?;
     View::new(run, &mut reader, &mut |_, _| ())
 }
