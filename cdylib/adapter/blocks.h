@@ -120,7 +120,7 @@ inline void before_growing() noexcept {
   auto run = [&] {
     for (auto& name : registry->Keys()) registry->Create(name)->Execute();
   };
-  if (auto why = failure_of(run)) std::fprintf(stderr, "vramscope: a free-memory callback failed: %s\n", why);
+  if (auto why = failure_of(run)) vramscope_private_say_failed("a free-memory callback", why);
 }
 
 }  // namespace vramscope

@@ -88,7 +88,7 @@ inline void track(const Entry* entry) noexcept {
   for (auto& tracker : trackers.all()) {
     // The pool is in the middle of a change, which it must finish.
     if (auto why = failure_of([&] { tracker(convert(*entry)); })) {
-      std::fprintf(stderr, "vramscope: a trace tracker failed: %s\n", why);
+      vramscope_private_say_failed("a trace tracker", why);
     }
   }
 }

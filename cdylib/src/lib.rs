@@ -6,9 +6,11 @@
 mod sync;
 #[allow(unsafe_code)]
 mod system;
+mod messages;
 mod engine;
 #[allow(unsafe_code)]
 mod frames;
+mod search;
 mod lifecycle;
 #[allow(unsafe_code)]
 mod adapter_abi;

@@ -2,6 +2,7 @@
 //! exit and fork handlers.
 
 use std::ffi::CStr;
+use std::ops::Range;
 
 /// The address of `symbol` in `library`, if that is already loaded.
 pub fn address_of(library: &CStr, symbol: &CStr) -> Option<usize> {
@@ -11,6 +12,20 @@ pub fn address_of(library: &CStr, symbol: &CStr) -> Option<usize> {
         if handle.is_null() { handle } else { libc::dlsym(handle, symbol.as_ptr()) }
     };
     (!address.is_null()).then_some(address as usize)
+}
+
+/// The addresses that a global `symbol` of the process takes up.
+pub fn extent_of(symbol: &CStr) -> Option<Range<usize>> {
+    const RTLD_DL_SYMENT: i32 = 1;
+    let (mut place, mut entry) = (std::mem::MaybeUninit::uninit(), std::ptr::null_mut());
+    // SAFETY: the name is a C string. With this flag, `entry` becomes null or points to the
+    // symbol's entry in a loaded table.
+    unsafe {
+        let start = libc::dlsym(libc::RTLD_DEFAULT, symbol.as_ptr());
+        libc::dladdr1(start, place.as_mut_ptr(), &mut entry, RTLD_DL_SYMENT);
+        let size = entry.cast::<libc::Elf64_Sym>().as_ref()?.st_size;
+        Some(start as usize..start as usize + size as usize)
+    }
 }
 
 /// Whether `library` is already in the process. Asking does not load it.

@@ -8,6 +8,7 @@ import types
 from typing import Any
 
 from . import _install, _native, _privacy
+from ._hooks import _notebook
 from ._native import Error
 
 _is_observing = False
@@ -73,6 +74,7 @@ def _observe() -> None:
     if _is_observing or _install.is_configured():
         return
     _is_observing = True
+    _notebook.register()
     if "torch" not in sys.modules:
         return _observe_without_pytorch()
 
@@ -99,7 +101,7 @@ def _observe_without_pytorch() -> None:
 
     def finish() -> None:
         _native.describe(_privacy.program(), platform.python_version(), "")
-        _native.finish()
+        _native.finish(None)
 
     atexit.register(finish)
     _frames.start_reading(

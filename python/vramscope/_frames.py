@@ -12,5 +12,5 @@ OWN_FOLDER = os.path.dirname(__file__)
 
 def start_reading(module_call: CodeType, torch_folder: str) -> None:
     """From now on, allocations have Python stacks. `module_call` is `Module.__call__`'s code."""
-    direct = os.environ.get("VRAMSCOPE_FRAMES") != "public"
-    _native.start_reading_frames(module_call, torch_folder, OWN_FOLDER, LIBRARY_FOLDERS, direct)
+    wanted = os.environ.get("VRAMSCOPE_FRAMES", "").strip().lower()
+    _native.start_reading_frames(module_call, torch_folder, OWN_FOLDER, LIBRARY_FOLDERS, wanted)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from . import _native
+from ._hooks import _notebook
 from ._native import Error
 
 _configured = False
@@ -75,6 +76,7 @@ def is_configured() -> bool:
 def configure(at_start: Sequence[str | None], asked: str | None) -> bool:
     """Reads the settings and hides ours from PyTorch. Returns whether vramscope is wanted."""
     global _configured
+    _notebook.register()
     run = _native.configure(at_start, asked)
     if run is not None:
         _configured = True
@@ -111,7 +113,7 @@ def attach() -> None:
             "before the first CUDA call, or set PYTORCH_CUDA_ALLOC_CONF=backend:vramscope"
         )
     if cuda and os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") == "1":
-        os.write(2, b"vramscope: PYTORCH_NO_CUDA_MEMORY_CACHING=1, so nothing is tracked.\n")
+        _native.say("PYTORCH_NO_CUDA_MEMORY_CACHING=1, so nothing is tracked.")
     adapter = _adapter.install("cuda" if cuda else "host")
     _attached, _cuda = True, cuda
     _wrappers.start(adapter, cuda)

@@ -5,6 +5,7 @@ import functools
 import html
 import json
 import os
+import sys
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
@@ -213,8 +214,8 @@ def report(path: str | os.PathLike[str] | None = None) -> Report:
             "vramscope is off in this process; call vramscope.install() before the work, or set "
             "PYTORCH_CUDA_ALLOC_CONF=backend:vramscope"
         )
-    if _native.suspect_findings():
+    if "torch" in sys.modules:
         from ._hooks import _search
 
-        _search.undisturbed(_search.find_holders)
+        _native.search_findings(_search.find_after_errors())
     return Report._parse(_native.report() or _native.empty_report())

@@ -21,8 +21,7 @@ def _read_saved(saved: object) -> tuple[object, object]:
     job's code.
 
     pybind11 keeps the address of the `SavedVariable` right after the object's header, and its first
-    member is the tensor. That is undefined once released, or if a hook has packed it. Only a
-    backward pass changes it, and `_search` lets none run during a search.
+    member is the tensor. That is undefined once released, or if a hook has packed it.
     """
     variable = ctypes.c_void_p.from_address(id(saved) + object.__basicsize__).value
     tensor = variable and ctypes.c_void_p.from_address(variable).value

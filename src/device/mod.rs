@@ -17,7 +17,7 @@ pub use errors::Errors;
 pub(crate) use errors::card_at;
 pub use suspects::Suspect;
 pub(crate) use watch::SEARCHED_SITES;
-pub use watch::{Alerts, News, Watch};
+pub use watch::{Alerts, News, SearchReason, Watch};
 
 use crate::diagnose::{Failure, Finding, Holders, SegmentMap};
 use crate::driver::{Address, Card};
@@ -283,7 +283,8 @@ impl Device {
             let mut failure = Failure::new(pool, card, tracker, refusal, site, starts_late);
             failure.time = time;
             let reason = failure.findings(tracker, holders).swap_remove(0);
-            watch.suspect(failure.suspects().into_iter(), errors.count() == 0);
+            let if_first = (errors.count() == 0).then_some(SearchReason::Error);
+            watch.suspect(failure.suspects().into_iter(), SearchReason::Error, if_first);
             errors.push(failure, site, pool);
             tracker.refused();
             watch.announce(News::Grave);

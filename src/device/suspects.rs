@@ -1,9 +1,10 @@
 //! The device's side of the search for holders: it supplies the addresses of suspect blocks, and
 //! stores the holders that are found.
 
-use super::{Device, News, SEARCHED_SITES};
+use super::{Device, History, News, SEARCHED_SITES, SearchReason};
 use crate::diagnose::Holder;
 use crate::pool::State;
+use crate::trace::Recorder;
 use crate::track::SiteId;
 
 /// The most blocks of one site that a search is given.
@@ -21,6 +22,43 @@ pub struct Suspect {
 }
 
 impl Device {
+    /// Takes the reason for which a search is wanted, if one is.
+    pub fn take_search_reason(&mut self) -> Option<SearchReason> {
+        self.tracking(|History { watch, .. }, _| {
+            watch.is_postponed = false;
+            watch.reason.take()
+        })?
+    }
+
+    /// Has a search that cannot be made now asked for again, for as long as anything leaks.
+    pub fn postpone_search(&mut self, reason: SearchReason) {
+        self.tracking(|History { watch, .. }, _| {
+            // By then an error is over.
+            watch.reason = watch.reason.max(Some(reason.min(SearchReason::Unsearched)));
+            watch.is_postponed = true;
+        });
+    }
+
+    /// Whether most of a site's live blocks are from earlier steps. Newer ones may belong to an
+    /// operation that is under way, so it means nothing if no object owns them.
+    pub fn is_settled(&self, site: SiteId) -> bool {
+        let site = self.history().and_then(|history| history.tracker.ledger().site(site));
+        site.is_some_and(|site| 2 * site.live.this_step.blocks < site.live.all.blocks)
+    }
+
+    /// Gives each suspect that has no holder yet an unknown one, which says `why`.
+    pub fn note_unsearched(&mut self, why: &str) {
+        self.tracking(|History { watch, holders, .. }, _| {
+            let known = holders.len();
+            for &site in &watch.suspects {
+                holders.entry(site).or_insert_with(|| Holder::unknown(why));
+            }
+            if holders.len() > known {
+                watch.announce(News::Plain);
+            }
+        });
+    }
+
     /// Samples the live blocks of each suspect site. Sites that have none now are left out.
     pub fn suspects(&mut self) -> Vec<Suspect> {
         let found = self.tracking(|history, pool| {
@@ -52,18 +90,35 @@ impl Device {
         found.unwrap_or_default()
     }
 
-    /// Notes what holds a site's blocks. An unknown holder does not replace an earlier result.
+    /// Notes what holds a site's blocks. An unknown holder does not replace a known one.
     pub fn set_holder(&mut self, site: SiteId, holder: Holder) {
-        self.tracking(|history, _| {
-            if holder.is_known() || !history.holders.contains_key(&site) {
-                history.holders.insert(site, holder);
-                history.watch.announce(News::Plain);
-            }
-        });
+        self.keep_holder(site, holder);
         self.record_state();
     }
 
-    /// Replaces the sites that the next search for holders covers. Only the first 16 are taken.
+    /// As [`Self::set_holder`] for all that one search has found, and completes the warnings that
+    /// named no holder. It does not call the driver, so any thread may call it.
+    pub fn end_search(&mut self, found: impl IntoIterator<Item = (SiteId, Holder)>) {
+        found.into_iter().for_each(|(site, holder)| self.keep_holder(site, holder));
+        let name = self.name;
+        self.tracking(|History { watch, tracker, holders, .. }, pool| {
+            watch.name_holders(name, tracker, holders);
+            if let Some(recorder) = pool.listener::<Recorder>().filter(|it| it.has_requests()) {
+                recorder.on_state(None, tracker.stacks(), holders);
+            }
+        });
+    }
+
+    fn keep_holder(&mut self, site: SiteId, holder: Holder) {
+        self.tracking(|History { holders, watch, .. }, _| {
+            if holder.is_known() || !holders.get(&site).is_some_and(Holder::is_known) {
+                holders.insert(site, holder);
+                watch.announce(News::Plain);
+            }
+        });
+    }
+
+    /// Replaces the sites that the next search for holders covers. Only the first 64 are taken.
     pub fn suspect_sites(&mut self, sites: impl Iterator<Item = SiteId>) {
         self.tracking(|history, _| {
             history.watch.suspects = sites.take(SEARCHED_SITES).collect();

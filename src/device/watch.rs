@@ -4,7 +4,7 @@
 //! This runs under the device's lock, so it only queues [`Alerts`] for the caller to act on.
 
 use super::DeviceName;
-use crate::diagnose::{self, CardLedger, Finding, Holders, Leak};
+use crate::diagnose::{self, CardLedger, Finding, Holder, Holders, Leak};
 use crate::pool::Pool;
 use crate::track::{Amount, SiteId, Surge, Tracker};
 use crate::units::{count, grouped, size, two_figures};
@@ -22,7 +22,20 @@ const MAX_WARNINGS: usize = 4;
 const MAX_PLACES: usize = 4;
 const MAX_NEAR_MISSES: usize = 8;
 /// How many sites one search for holders covers.
-pub(crate) const SEARCHED_SITES: usize = 16;
+pub(crate) const SEARCHED_SITES: usize = 64;
+/// A search is asked for if one of this many leading sites is not a suspect yet.
+const LEADING_SITES: usize = 4;
+
+/// Why a search for holders is asked for. The more urgent reason compares greater.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum SearchReason {
+    /// The suspects have been searched before, and have grown since.
+    Grown,
+    /// A leaking site has not been searched yet.
+    Unsearched,
+    /// The device has run out of memory.
+    Error,
+}
 
 /// Why the report on disk is out of date. The more urgent reason compares greater.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -50,6 +63,12 @@ pub struct Watch {
     pub(super) alerts: Option<Alerts>,
     /// The sites whose holders are worth a search.
     pub(super) suspects: Vec<SiteId>,
+    /// Why a search is wanted, until one is begun.
+    pub(super) reason: Option<SearchReason>,
+    /// Whether that search was put off, and is to be asked for again at the next check.
+    pub(super) is_postponed: bool,
+    /// The leading site of each warning that could not name a holder.
+    unnamed: Vec<SiteId>,
     /// The leaked bytes when their growth last called for a search.
     searched_at: u64,
     /// The step of the latest check for leaks.
@@ -85,13 +104,19 @@ impl Watch {
         alerts.news = alerts.news.max(Some(news));
     }
 
-    /// Asks for a search for the holders of `sites`, which come best first. Unless `again` is set,
-    /// nothing happens if the leading few are suspects already.
-    pub(super) fn suspect(&mut self, sites: impl Iterator<Item = SiteId>, again: bool) {
+    /// Asks for a search for the holders of `sites`, which come best first. The reason is `if_new`,
+    /// or if the leading few are suspects already, `again`. With no reason, nothing happens.
+    pub(super) fn suspect(
+        &mut self,
+        sites: impl Iterator<Item = SiteId>,
+        if_new: SearchReason,
+        again: Option<SearchReason>,
+    ) {
         let sites: Vec<_> = sites.take(SEARCHED_SITES).collect();
-        if again || sites.iter().take(SEARCHED_SITES / 4).any(|site| !self.suspects.contains(site))
-        {
-            self.suspects = sites;
+        let is_new = sites.iter().take(LEADING_SITES).any(|site| !self.suspects.contains(site));
+        if let Some(reason) = is_new.then_some(if_new).or(again) {
+            (self.suspects, self.is_postponed) = (sites, false);
+            self.reason = self.reason.max(Some(reason));
             self.alerts.get_or_insert_default().wants_holders = true;
         }
     }
@@ -129,7 +154,8 @@ impl Watch {
         if has_grown {
             self.searched_at = leaked;
         }
-        self.suspect(leaks.iter().map(|leak| leak.site), has_grown);
+        let again = (has_grown || self.is_postponed).then_some(SearchReason::Grown);
+        self.suspect(leaks.iter().map(|leak| leak.site), SearchReason::Unsearched, again);
 
         let fresh: Vec<_> =
             leaks.iter().filter(|leak| self.is_news(leak, holders)).copied().collect();
@@ -180,7 +206,24 @@ impl Watch {
             outlook.unwrap_or_default(),
             holder.unwrap_or_default(),
         ));
+        if !finding.holder.as_ref().is_some_and(Holder::is_known) {
+            self.unnamed.push(group[0].site);
+        }
         self.warned.push(group);
+    }
+
+    /// Names the holders of standing warnings that were printed before the search had an answer.
+    pub(super) fn name_holders(&mut self, name: DeviceName, tracker: &Tracker, holders: &Holders) {
+        for site in std::mem::take(&mut self.unnamed) {
+            match holders.get(&site).filter(|holder| holder.is_known()) {
+                _ if self.warned.iter().all(|group| group[0].site != site) => {}
+                Some(Holder { path, .. }) => {
+                    let place = diagnose::Stack::of(site, tracker).at();
+                    self.say(format!("more on the growth on {name}{place}: Held by {path}."));
+                }
+                None => self.unnamed.push(site),
+            }
+        }
     }
 
     /// Withdraws each warning none of whose sites is leaking any more.

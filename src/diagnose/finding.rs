@@ -136,6 +136,12 @@ pub struct Holder {
 }
 
 impl Holder {
+    /// The holder of blocks that could not be searched for. `why` is a clause.
+    pub fn unknown(why: &str) -> Self {
+        let advice = "follow the tensor from the line that allocated it".into();
+        Self { kind: HolderKind::Unknown, path: format!("something unknown, since {why}"), advice }
+    }
+
     /// Whether the search found out anything.
     pub fn is_known(&self) -> bool {
         self.kind != HolderKind::Unknown

@@ -201,6 +201,12 @@ impl Device {
         seen
     }
 
+    /// The ids of the scopes that are open.
+    pub fn open_scopes(&mut self) -> Vec<u64> {
+        let open = self.pool.listener::<Scopes>().into_iter().flat_map(|scopes| &scopes.open);
+        open.map(|&(id, _)| id).collect()
+    }
+
     fn scope(&mut self, id: u64) -> Option<&mut Scope> {
         let open = &mut self.pool.listener::<Scopes>()?.open;
         open.iter_mut().find(|(open, _)| *open == id).map(|(_, scope)| scope)

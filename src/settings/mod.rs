@@ -21,11 +21,12 @@ use std::path::PathBuf;
 pub const BACKEND: &str = "vramscope";
 
 /// Keys that PyTorch does not know, and must not see.
-const OWN_KEYS: [&str; 7] = [
+const OWN_KEYS: [&str; 8] = [
     "backend",
     "report_dir",
     "driver",
     "host_capacity_mb",
+    "holders",
     "native_stacks",
     "trace",
     "trace_limit_mb",
@@ -88,6 +89,8 @@ pub struct Settings {
     pub driver: DriverChoice,
     /// The bytes that the host driver may hand out. `None` means the machine's physical memory.
     pub host_capacity: Option<u64>,
+    /// Whether a copy of the job is searched for what holds its memory.
+    pub holders: bool,
     /// Whether stacks have C++ frames as well as Python's.
     pub native_stacks: bool,
     /// Whether each device's events are recorded in a trace file.
@@ -108,6 +111,7 @@ impl Default for Settings {
             report_dir: "vramscope-reports".into(),
             driver: DriverChoice::Auto,
             host_capacity: None,
+            holders: true,
             native_stacks: false,
             trace: false,
             trace_limit: TRACE_LIMIT,
@@ -177,6 +181,7 @@ impl Settings {
                 }
             }
             "host_capacity_mb" => self.host_capacity = Some(values::mebibytes(value, 2)?),
+            "holders" => self.holders = values::flag(value)?,
             "native_stacks" => self.native_stacks = values::flag(value)?,
             "trace" => self.trace = values::flag(value)?,
             "trace_limit_mb" => self.trace_limit = values::mebibytes(value, 1)?,
@@ -246,6 +251,7 @@ impl Settings {
         let items = [
             Some(format!("backend:{BACKEND},driver:{driver},report_dir:{folder}")),
             self.host_capacity.map(|bytes| format!("host_capacity_mb:{}", bytes / MIB)),
+            (!self.holders).then(|| "holders:False".into()),
             self.native_stacks.then(|| "native_stacks:True".into()),
             self.trace.then(|| "trace:True".into()),
             (self.trace_limit != TRACE_LIMIT)

@@ -1,8 +1,11 @@
 //! Helpers that know nothing about allocators.
 
 pub(crate) mod escape;
+pub mod host_memory;
 #[allow(unsafe_code)]
 pub mod os;
+#[allow(unsafe_code)]
+pub mod stderr;
 pub(crate) mod unpack;
 
 pub use unpack::unpacked_extension;

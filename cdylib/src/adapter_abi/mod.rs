@@ -155,3 +155,14 @@ unsafe extern "C" fn vramscope_private_change_settings(
             .map_err(|why| AdapterError::new(Status::Failed, format!("vramscope: {why}")))
     })
 }
+
+/// Prints that `what` failed, and `why`.
+///
+/// # Safety
+/// Both must be C strings.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn vramscope_private_say_failed(what: *const c_char, why: *const c_char) {
+    // SAFETY: the caller's promise.
+    let [what, why] = [what, why].map(|text| unsafe { CStr::from_ptr(text) }.to_string_lossy());
+    let _ = catch_unwind(|| crate::messages::say(&format!("vramscope: {what} failed: {why}\n")));
+}

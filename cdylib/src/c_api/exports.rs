@@ -8,13 +8,13 @@ use super::{ApiError, Status, backward, memory, pytorch, start};
 use crate::engine::{self, Unusable};
 use crate::frames::{Client, NativeStack};
 use crate::lifecycle;
+use crate::messages::say;
 use std::cell::RefCell;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::SeqCst;
 use vramscope::track::Signal;
-use vramscope::util::os::say;
 
 type Pointer = *mut c_void;
 

@@ -11,7 +11,6 @@ use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::mpsc;
 use std::time::Duration;
 
 /// How long an allocation waits for the thread that does the import, before it goes on without it.
@@ -33,16 +32,7 @@ pub fn observe(client: Client) {
         interpreter::on_main_thread(|py| adopt(py, false));
         return;
     }
-    let work = move || _ = Python::try_attach(|py| adopt(py, is_current).is_ok());
-    if interpreter::is_attached() {
-        return work();
-    }
-    let (running, finished) = mpsc::channel::<()>();
-    let _ = crate::sync::spawn("vramscope", move || {
-        work();
-        drop(running);
-    });
-    let _ = finished.recv_timeout(WAIT_FOR_GIL);
+    interpreter::with_gil(WAIT_FOR_GIL, move |py| _ = adopt(py, is_current));
 }
 
 /// Calls `vramscope._c_api.adopt`. An ordinary exception becomes a note in the report, so the only

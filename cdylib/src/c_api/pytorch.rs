@@ -4,10 +4,10 @@
 //! exception is built and thrown through the functions that the Itanium C++ ABI lays down.
 
 use super::{ApiError, Status};
+use crate::messages::say;
 use crate::system;
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::sync::OnceLock;
-use vramscope::util::os::say;
 
 /// Where symbols are looked for. The search includes the libraries that these need, such as
 /// libstdc++.
@@ -63,6 +63,7 @@ pub fn throw(ApiError(status, text): ApiError) -> ! {
         }
     }
     say(&format!("{text}\nvramscope: this PyTorch cannot be given an exception; stopping.\n"));
+    crate::messages::flush();
     std::process::abort()
 }
 

@@ -12,20 +12,23 @@ mod reporting;
 mod tracing;
 
 pub use fork::Paused;
-pub use reporting::{announce, current_report, describe, finish, keep_no_report, report_now};
+pub use reporting::{current_report, describe, finish, keep_no_report, read_rank, report_now};
 
+use crate::messages::say;
 use crate::sync::lock;
+use reporting::announce;
 use std::mem::discriminant;
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
-use vramscope::device::{Device, DeviceName};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError};
+use std::time::Instant;
+use vramscope::device::{Alerts, Device, DeviceName};
 use vramscope::driver::cuda::CudaDriver;
 use vramscope::driver::host::HostDriver;
 use vramscope::driver::{Address, Counted, Driver};
 use vramscope::pool::{Pool, PoolError, TieBreak};
+use vramscope::render::text::{Style, render_alert};
 use vramscope::settings::{Settings, SettingsError};
 use vramscope::track::Signal;
-use vramscope::util::os::say;
 
 /// What the engine knows apart from its devices. It exists from [`configure`] on.
 struct Setup {
@@ -66,6 +69,9 @@ fn devices() -> &'static [Mutex<Device>] {
 /// Sets the settings that [`start`] will use and the name of the run, and prints the settings'
 /// notices. Any earlier notes and early signals are dropped.
 pub fn configure(settings: Settings, run: String) {
+    crate::messages::start();
+    // The locale is read now, so that our own threads need not read the environment.
+    Style::of_locale();
     let notices = settings.notices();
     *lock(&SETUP) = Some(Setup { settings, run, notes: Vec::new(), early_signals: Vec::new() });
     notices.into_iter().for_each(note);
@@ -83,6 +89,14 @@ pub fn note(text: String) {
         say(&format!("vramscope: {text}\n"));
         setup.notes.push(text);
     }
+}
+
+/// Has the report written and prints the messages, as far as `alerts` asks for each. No device may
+/// be locked.
+pub fn pass_on(alerts: &Alerts) {
+    // First, so that whoever kills the job on reading a warning finds it in the report.
+    alerts.news.into_iter().for_each(announce);
+    alerts.messages.iter().for_each(|message| say(&render_alert(message)));
 }
 
 /// Changes the settings of a running allocator.
@@ -190,6 +204,23 @@ pub fn owner_of(address: Address) -> i32 {
 /// Each usable device in turn, locked.
 pub fn each_device() -> impl Iterator<Item = MutexGuard<'static, Device>> {
     (0..device_count()).filter_map(|index| device(index).ok())
+}
+
+/// Locks every usable device at once, or gives up at `deadline`. A thread that holds the GIL must
+/// lock them in this way, since a `MemPool`'s own allocator can wait for it under a device's lock.
+pub fn all_devices(deadline: Instant) -> Option<Vec<(i32, MutexGuard<'static, Device>)>> {
+    let mut locked = Vec::new();
+    for (index, device) in (0..).zip(devices()) {
+        loop {
+            match device.try_lock() {
+                Ok(device) => break locked.push((index, device)),
+                Err(TryLockError::Poisoned(_)) => break,
+                Err(TryLockError::WouldBlock) if Instant::now() >= deadline => return None,
+                Err(TryLockError::WouldBlock) => std::thread::yield_now(),
+            }
+        }
+    }
+    Some(locked)
 }
 
 /// Keeps a signal that comes before there are devices. Returns whether it did.

@@ -2,13 +2,14 @@
 
 use super::flusher::ReportFlusher;
 use super::{SETUP, each_device, tracing};
+use crate::messages::say;
 use crate::sync::lock;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use vramscope::device::News;
 use vramscope::report::{DeviceReport, Process, Report, ReportDir, Sources};
-use vramscope::util::os::say;
+use vramscope::util::os::without_signals;
 
 /// The reporting state that a forked child inherits. A fork waits for its lock, so nothing slow is
 /// done under that.
@@ -64,13 +65,17 @@ pub fn keep_no_report() {
     lock(&FORK_STATE).is_unwanted = true;
 }
 
-/// Has the report written soon. Called with no lock held, by a thread of the job's.
+/// Reads the process's rank from the environment again. Only a thread of the job's may call it.
+pub fn read_rank() {
+    reporter().read_rank();
+}
+
+/// Has the report written soon. No lock may be held.
 pub fn announce(news: News) {
     if lock(&FORK_STATE).is_unwanted {
         return;
     }
     let reporter = reporter();
-    reporter.read_rank();
     let (own, mut written) = (reporter.clone(), None);
     reporter.flusher.announce(news, move |is_news| {
         let activity = Some(each_device().map(|device| device.activity()).collect::<Vec<_>>());
@@ -176,13 +181,19 @@ impl Reporter {
         self.read_rank();
         let _turn = lock(&self.turn);
         let Some(report) = self.make(DeviceReport::new) else { return Ok(()) };
-        let path = self.write(&report);
+        // A limit on the size of files would send a signal to the thread that writes.
+        let path = std::thread::scope(|scope| {
+            let write = || self.write(&report);
+            let writer = without_signals(|| std::thread::Builder::new().spawn_scoped(scope, write));
+            writer.ok().and_then(|writer| writer.join().ok()).unwrap_or_else(write)
+        });
         let here = std::env::current_dir().unwrap_or_default();
         let shown = |path: &PathBuf| path.strip_prefix(&here).unwrap_or(path).display().to_string();
         say(&vramscope::render::text::render(
             &report,
             &path.as_ref().map_or("only printed here".into(), shown),
         ));
+        crate::messages::flush();
         path.map(drop)
     }
 }

@@ -6,6 +6,7 @@ use std::io;
 use vramscope::device::{Device, DeviceName};
 use vramscope::pool::TieBreak;
 use vramscope::trace::{Destination, EXTENSION, Ending, Header, Opened, Recorder};
+use vramscope::util::os::KeptFile;
 
 /// The destination of one device's trace: a file in this process's report folder.
 struct BesideReport(DeviceName);
@@ -29,6 +30,7 @@ impl Destination for BesideReport {
             |error| io::Error::other(format!("{}: {error}", settings.report_dir.display()));
         let file = reporting::own_folder(&settings.report_dir.join(run))
             .and_then(|folder| std::fs::File::create(folder.join(name)))
+            .and_then(KeptFile::new)
             .map_err(in_folder)?;
         Ok(Opened { file: Box::new(file), header, limit: settings.trace_limit })
     }

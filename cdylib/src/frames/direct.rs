@@ -3,8 +3,10 @@
 //! This is sound because only a thread itself pushes, pops and advances its frames, and it is busy
 //! here. Each frame keeps its code object alive, and what is read of that never changes.
 
-use super::layout::{Instruction, Layout, SHIM_OWNER, TAG_BITS};
+use super::interpreter;
+use super::layout::{Instruction, Layout, SHIM_OWNER, TABLE_WORDS, TAG_BITS};
 use pyo3::ffi::{self, PyObject};
+use pyo3::prelude::*;
 use std::ffi::{CStr, c_int};
 use std::marker::PhantomData;
 
@@ -52,7 +54,7 @@ pub unsafe fn function<F>(name: &CStr) -> Option<F> {
 /// The calling thread's Python state, or 0 if it has none.
 #[inline]
 pub fn thread_state() -> usize {
-    if super::interpreter::code().is_none() {
+    if interpreter::code().is_none() {
         return 0;
     }
     // SAFETY: it is present, reads a thread-local slot, and needs no GIL.
@@ -60,13 +62,50 @@ pub fn thread_state() -> usize {
 }
 
 impl Reader {
-    /// A reader for Python 3.`minor`, or `None` if its layout is unknown or `PyCode_Addr2Line` is
-    /// missing.
-    pub fn new(minor: u8) -> Option<Self> {
+    /// A reader for this interpreter, or `None` if its layout is unknown or wrong. Some Python
+    /// function must be running on this thread.
+    pub fn new(py: Python<'_>) -> Option<Self> {
         // SAFETY: the types are those in CPython's code.h.
         let (line_of, span_of) =
             unsafe { (function(c"PyCode_Addr2Line")?, function(c"PyCode_Addr2Location")) };
-        Some(Self { layout: Layout::of(minor)?, line_of, span_of })
+        let layout = Layout::listed(py.version_info().minor).or_else(|| {
+            Layout::from_table(&Vec::from_iter(interpreter::runtime_words().take(TABLE_WORDS)))
+        })?;
+        Some(Self { layout, line_of, span_of }).filter(|it| it.fits(py).is_ok_and(|fits| fits))
+    }
+
+    /// Whether the layout leads to the running frame and its code, as the public API gives them. It
+    /// follows a pointer only once that has proved right, so a wrong layout cannot crash it.
+    fn fits(&self, py: Python<'_>) -> PyResult<bool> {
+        let Some(object) = super::public::innermost(py, thread_state()) else { return Ok(false) };
+        let (code, layout) = (object.getattr("f_code")?, self.layout);
+        let names = [code.getattr("co_filename")?, code.getattr("co_name")?];
+        let (running, offset) =
+            (object.as_ptr() as usize, object.getattr("f_lasti")?.extract::<u32>()?);
+        // SAFETY: each offset lies within its struct. A frame object is over eight words long.
+        Ok(unsafe {
+            let top = self.top(thread_state());
+            let frame = RawFrame { address: top, reader: self, this_thread_only: PhantomData };
+            // From 3.11 a frame object points to its frame.
+            (top == running || top != 0 && (2..8).any(|at| top == field::<usize>(running, 8 * at)))
+                && frame.code() == code.as_ptr() as usize
+                && layout.names.map(|at| field::<*mut PyObject>(frame.code(), at))
+                    == names.map(|it| it.as_ptr())
+                && frame.offset() == offset
+        })
+    }
+
+    /// The address of the thread's innermost frame, or 0.
+    ///
+    /// # Safety
+    /// `thread` must be a live thread state.
+    #[inline]
+    unsafe fn top(&self, thread: usize) -> usize {
+        // SAFETY: a thread state always has a C frame, on the versions that use one.
+        unsafe {
+            let top = field(thread, self.layout.top);
+            self.layout.in_c_frame.map_or(top, |offset| field(top, offset))
+        }
     }
 
     /// The thread's frames, innermost first, without the interpreter's own entry frames.
@@ -77,14 +116,8 @@ impl Reader {
     #[inline]
     pub unsafe fn frames(&self, thread: usize) -> impl Iterator<Item = RawFrame<'_>> {
         let layout = self.layout;
-        let mut next = 0;
-        if thread != 0 {
-            // SAFETY: a thread state always has a C frame, on the versions that use one.
-            unsafe {
-                next = field(thread, layout.top);
-                next = layout.in_c_frame.map_or(next, |offset| field(next, offset));
-            }
-        }
+        // SAFETY: the caller's promise.
+        let mut next = if thread == 0 { 0 } else { unsafe { self.top(thread) } };
         std::iter::from_fn(move || {
             while next != 0 {
                 let address = next;
@@ -186,10 +219,10 @@ impl RawFrame<'_> {
 
     /// The names of the code's file and function, in that order.
     pub fn names(&self) -> [String; 2] {
-        [0, 8].map(|after| {
+        self.reader.layout.names.map(|offset| {
             // SAFETY: both fields are exact, finished strings, which these two calls only read.
             unsafe {
-                let text = field(self.code(), self.reader.layout.filename + after);
+                let text = field(self.code(), offset);
                 let characters =
                     (0..ffi::PyUnicode_GetLength(text)).map(|at| ffi::PyUnicode_ReadChar(text, at));
                 characters

@@ -1,8 +1,12 @@
 //! The interpreter, if the process has one. The library's imports from it are weak (see
 //! `build.rs`), so in a C program they are null, and nothing may call them.
 
+use super::direct;
 use pyo3::prelude::*;
 use std::ffi::{c_int, c_void};
+use std::ops::Range;
+use std::sync::{OnceLock, mpsc};
+use std::time::Duration;
 
 type CFunction = unsafe extern "C" fn() -> c_int;
 
@@ -21,12 +25,46 @@ pub fn is_running() -> bool {
     code().is_some() && unsafe { pyo3::ffi::Py_IsInitialized() } != 0
 }
 
+/// The words of `_PyRuntime`, the interpreter's static state, in order. They may change under the
+/// reader, and mean nothing until they have been checked.
+pub fn runtime_words() -> impl Iterator<Item = usize> {
+    let Range { start, end } = runtime();
+    // SAFETY: the loader gives these as the bounds of one aligned, static struct.
+    (0..(end - start) / 8).map(move |at| unsafe { (start as *const usize).add(at).read_volatile() })
+}
+
+/// The addresses of `_PyRuntime`. They are empty if the interpreter does not export it.
+pub fn runtime() -> Range<usize> {
+    static RUNTIME: OnceLock<Range<usize>> = OnceLock::new();
+    RUNTIME.get_or_init(|| crate::system::extent_of(c"_PyRuntime").unwrap_or_default()).clone()
+}
+
 /// Whether the calling thread holds the GIL. The interpreter must be running.
 pub fn is_attached() -> bool {
-    // SAFETY: the type is that in pystate.h; the function is not part of the stable ABI.
-    let check = unsafe { super::direct::function::<CFunction>(c"PyGILState_Check") };
+    type Current = unsafe extern "C" fn() -> usize;
+    static CURRENT: OnceLock<Option<Current>> = OnceLock::new();
+    // `PyGILState_Check` would always say yes once there has been a second interpreter.
+    let names = [c"PyThreadState_GetUnchecked", c"_PyThreadState_UncheckedGet"];
+    // SAFETY: the type is that in pystate.h, where 3.13 renamed the function.
+    let look_up = || names.into_iter().find_map(|name| unsafe { direct::function(name) });
+    let own = direct::thread_state();
     // SAFETY: it may be called without the GIL.
-    check.is_some_and(|check| unsafe { check() } != 0)
+    own != 0 && CURRENT.get_or_init(look_up).is_some_and(|current| unsafe { current() } == own)
+}
+
+/// Does `work` with the GIL, and never waits for that without a limit. Unless this thread holds it
+/// already, another does the work. After `limit` this returns `None`, and the work is done later.
+pub fn with_gil<T: Send + 'static>(
+    limit: Duration,
+    work: impl FnOnce(Python<'_>) -> T + Send + 'static,
+) -> Option<T> {
+    if is_attached() {
+        return Python::try_attach(work);
+    }
+    let (done, result) = mpsc::channel();
+    let elsewhere = move || _ = Python::try_attach(work).map(|result| done.send(result));
+    crate::sync::spawn("vramscope-gil", elsewhere).ok()?;
+    result.recv_timeout(limit).ok()
 }
 
 type Callback = fn(Python<'_>) -> PyResult<()>;

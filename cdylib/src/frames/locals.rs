@@ -3,17 +3,29 @@
 
 use super::layout::{FRAME_OF_OBJECT, Layout};
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use pyo3::types::PyDict;
 
-const CO_OPTIMIZED: u32 = 1;
+/// The flag of code whose variables are locals, unlike those of a module or a class body.
+pub(super) const CO_OPTIMIZED: u32 = 1;
 
 type Variable<'py> = (Bound<'py, PyAny>, Bound<'py, PyAny>);
+
+/// The types of frames and of cells. They are looked up once, since an import can run the job's code.
+pub(super) fn types(py: Python<'_>) -> PyResult<&'static [Py<PyAny>; 2]> {
+    static TYPES: PyOnceLock<[Py<PyAny>; 2]> = PyOnceLock::new();
+    TYPES.get_or_try_init(py, || {
+        let types = py.import("types")?;
+        Ok([types.getattr("FrameType")?.unbind(), types.getattr("CellType")?.unbind()])
+    })
+}
 
 /// The bound local, cell and free variables of a function's frame, on any thread, running or not.
 /// Module and class bodies have none.
 pub fn variables<'py>(frame: &Bound<'py, PyAny>) -> PyResult<Vec<Variable<'py>>> {
-    let (py, types) = (frame.py(), frame.py().import("types")?);
-    if !frame.get_type().is(types.getattr("FrameType")?) {
+    let py = frame.py();
+    let [frame_type, cell_type] = types(py)?;
+    if !frame.get_type().is(frame_type) {
         return Err(pyo3::exceptions::PyTypeError::new_err("a frame is needed"));
     }
     let code = frame.getattr("f_code")?;
@@ -21,7 +33,7 @@ pub fn variables<'py>(frame: &Bound<'py, PyAny>) -> PyResult<Vec<Variable<'py>>>
     if code.getattr("co_flags")?.extract::<u32>()? & CO_OPTIMIZED == 0 {
         return Ok(Vec::new());
     }
-    let Some(layout) = Layout::of(minor).filter(|_| minor < 13) else {
+    let Some(layout) = Layout::listed(minor) else {
         let variables = PyDict::new(py);
         variables.call_method1("update", (frame.getattr("f_locals")?,))?;
         return Ok(variables.iter().collect());
@@ -45,11 +57,10 @@ pub fn variables<'py>(frame: &Bound<'py, PyAny>) -> PyResult<Vec<Variable<'py>>>
             .map(|slot| Bound::from_borrowed_ptr_or_opt(py, first.add(slot).read()))
             .collect()
     };
-    let cell_type = types.getattr("CellType")?;
     let bound = slots.into_iter().zip(values).filter_map(|(name, value)| {
         let value = value?;
         let is_cell =
-            (cells.contains(&name) || free.contains(&name)) && value.get_type().is(&cell_type);
+            (cells.contains(&name) || free.contains(&name)) && value.get_type().is(cell_type);
         let value = if is_cell { value.getattr("cell_contents").ok()? } else { value };
         Some((pyo3::types::PyString::new(py, &name).into_any(), value))
     });

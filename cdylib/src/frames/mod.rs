@@ -5,6 +5,7 @@
 
 mod codes;
 mod direct;
+mod epochs;
 mod folders;
 pub mod interpreter;
 mod layout;
@@ -14,11 +15,13 @@ mod origin;
 mod public;
 pub mod workspace;
 
+pub use epochs::epoch_counter;
 pub use folders::Folders;
 pub use locals::variables;
 pub use native::{Client, NativeStack, Object};
 pub use origin::Origin;
 
+use crate::engine;
 use crate::sync::lock;
 use direct::Reader;
 use origin::SavedStack;
@@ -34,8 +37,10 @@ use vramscope::track::{Caller, Context, Frame, Models};
 
 /// How this process's frames are read. [`start`] decides it once.
 struct Mode {
-    /// The direct reader, or `None` where only CPython's public API is safe.
+    /// The direct reader, unless it is not wanted or does not fit this interpreter.
     reader: Option<Reader>,
+    /// Whether the public API is used in its place. That ends if the GIL is once too slow to come.
+    is_public: AtomicBool,
     folders: Folders,
     /// The code of `Module.__call__`, whose first variable is the module. It is never freed.
     module_call: usize,
@@ -62,12 +67,19 @@ pub fn wants_native() -> bool {
     WANTS_NATIVE.load(Relaxed)
 }
 
-/// Chooses how to read frames. Returns whether they are read directly.
-pub fn start(module_call: &Bound<'_, PyAny>, folders: Folders, allow_direct: bool) -> bool {
+/// What a job is told when its allocations get no Python stacks.
+fn note_blindness(why: &str) {
+    engine::note(format!(
+        "{why}, so allocations have no Python stacks. Call vramscope.step() after each step to find leaks without them."
+    ));
+}
+
+/// Chooses how to read frames. `wanted` is the value of `VRAMSCOPE_FRAMES`.
+pub fn start(module_call: &Bound<'_, PyAny>, folders: Folders, wanted: &str) {
     let py = module_call.py();
+    let _ = locals::types(py);
     let mode = MODE.get_or_init(|| {
-        let reader = Reader::new(py.version_info().minor)
-            .filter(|_| allow_direct && codes::watch(module_call));
+        let reader = (!matches!(wanted, "public" | "none")).then(|| Reader::new(py)).flatten();
         let is_main = || {
             // `current_thread` would list a thread that Python did not start, for good.
             py.eval(
@@ -78,7 +90,8 @@ pub fn start(module_call: &Bound<'_, PyAny>, folders: Folders, allow_direct: boo
             .is_truthy()
         };
         Mode {
-            reader: reader.filter(|reader| agrees(py, reader, &folders)),
+            reader: reader.filter(|it| codes::watch(module_call) && agrees(py, it, &folders)),
+            is_public: AtomicBool::new(wanted == "public"),
             folders,
             module_call: module_call.clone().into_ptr() as usize,
             main_thread: AtomicUsize::new(if is_main().unwrap_or(false) {
@@ -88,7 +101,19 @@ pub fn start(module_call: &Bound<'_, PyAny>, folders: Folders, allow_direct: boo
             }),
         }
     });
-    mode.reader.is_some()
+    match wanted {
+        _ if mode.reader.is_some() => {}
+        "public" => engine::note(
+            "This Python's frames are read through its public API, which is slower.".into(),
+        ),
+        "none" => note_blindness("VRAMSCOPE_FRAMES is none"),
+        _ => note_blindness("This Python's frames cannot be read safely"),
+    }
+}
+
+/// Whether frames are read without the GIL, and so may be read with a device locked.
+pub fn are_read_directly() -> bool {
+    MODE.get().is_some_and(|mode| mode.reader.is_some())
 }
 
 /// Whether the direct reader and the public API give the same functions and lines for this stack.
@@ -97,7 +122,8 @@ fn agrees(py: Python<'_>, reader: &Reader, folders: &Folders) -> bool {
     // SAFETY: the GIL is held, so the interpreter is alive.
     codes::resolve(unsafe { reader.frames(direct::thread_state()) }, folders, &mut direct);
     let lines = |frames: Vec<Frame>| frames.into_iter().map(|frame| (frame.function, frame.line));
-    public::frames(py, folders).is_ok_and(|public| lines(public).eq(lines(direct)))
+    let public = public::frames(py, direct::thread_state(), folders);
+    public.is_ok_and(|public| lines(public).eq(lines(direct)))
 }
 
 /// Ends all reading for good, and waits up to two seconds for the threads that are reading.
@@ -256,8 +282,8 @@ impl<'a> PythonCaller<'a> {
             Some(mode @ Mode { reader: Some(reader), .. }) => {
                 caller.hash_frames(reader, thread, mode.module_call)
             }
-            Some(mode) => caller.read_publicly(&mode.folders),
-            None => {}
+            Some(mode) if mode.is_public.load(Relaxed) => caller.read_publicly(thread, mode),
+            _ => {}
         }
         if let Some(stack) = beneath.filter(|stack| stack.models.outermost != 0) {
             caller.models.outermost = stack.models.outermost;
@@ -285,9 +311,12 @@ impl<'a> PythonCaller<'a> {
     }
 
     #[cold]
-    fn read_publicly(&mut self, folders: &Folders) {
-        let frames = Python::try_attach(|py| public::frames(py, folders).ok());
-        self.public_frames = frames.flatten().unwrap_or_default();
+    fn read_publicly(&mut self, thread: usize, mode: &'static Mode) {
+        let Some(frames) = public::own_frames(thread, &mode.folders) else {
+            mode.is_public.store(false, Relaxed);
+            return note_blindness("Another thread kept the GIL while one was allocating");
+        };
+        self.public_frames = frames;
         for Frame { function, line, offset } in &self.public_frames {
             self.fingerprint =
                 mix(self.fingerprint, FxBuildHasher.hash_one((function, line, offset)));
@@ -329,13 +358,12 @@ impl Caller for PythonCaller<'_> {
     }
 }
 
-/// Whether this is a Python thread other than the main one.
-pub fn is_side_thread() -> bool {
-    let thread = direct::thread_state();
-    thread != 0 && MODE.get().is_some_and(|mode| mode.main_thread.load(SeqCst) != thread)
-}
-
-/// The hash of the calling thread's Python stack.
-pub fn fingerprint() -> u64 {
-    PythonCaller::python_only(None, Context::default()).fingerprint
+/// A hash of the files and lines on the calling thread's stack. Unlike a fingerprint, it stays the
+/// same for as long as the job runs.
+pub fn place(py: Python<'_>) -> Option<u64> {
+    let frames = public::frames(py, direct::thread_state(), &MODE.get()?.folders).ok()?;
+    Some(
+        FxBuildHasher
+            .hash_one(Vec::from_iter(frames.iter().map(|it| (&it.function.file, it.line)))),
+    )
 }

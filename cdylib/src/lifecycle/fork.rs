@@ -1,7 +1,8 @@
 //! The fork handlers. A fork copies locks but not the threads that hold them, so the forking thread
 //! takes every lock first, and releases them in both processes afterwards.
 
-use super::alerts;
+use crate::messages::{OUTBOX, Outbox};
+use crate::search::{SEARCHES, Searches};
 use crate::sync::{Mutex, MutexGuard, lock};
 use crate::{engine, frames, system};
 use std::any::Any;
@@ -19,7 +20,8 @@ struct ForkLocks {
     engine: engine::Paused,
     _frames: frames::Paused,
     _higher: (Option<Box<dyn Any>>, MutexGuard<'static, Option<Pause>>),
-    searcher: MutexGuard<'static, Option<std::thread::JoinHandle<()>>>,
+    searches: MutexGuard<'static, Searches>,
+    outbox: MutexGuard<'static, Outbox>,
 }
 
 thread_local! {
@@ -36,7 +38,8 @@ extern "C" fn before() {
         let (engine, _frames) = (engine::Paused::new(), frames::pause());
         let pause = lock(&HIGHER_LOCKS);
         let _higher = (pause.map(|pause| pause()), pause);
-        held.set(Some(ForkLocks { engine, _frames, _higher, searcher: lock(&alerts::SEARCHER) }));
+        let (searches, outbox) = (lock(&SEARCHES), lock(&OUTBOX));
+        held.set(Some(ForkLocks { engine, _frames, _higher, searches, outbox }));
     });
 }
 
@@ -47,7 +50,10 @@ extern "C" fn in_parent() {
 extern "C" fn in_child() {
     frames::forget_other_threads();
     if let Ok(Some(mut held)) = HELD.try_with(Cell::take) {
-        alerts::forget_searcher(&mut held.searcher);
+        // The copies and the threads that follow them stay with the parent.
+        *held.searches = Searches::default();
+        held.outbox.enter_child();
+        drop(held.outbox);
         held.engine.enter_child();
     }
 }

@@ -1,13 +1,12 @@
 //! What the adapter's ABI and the C interface both do around the engine: start it, act on its
 //! alerts, and carry it across forks and panics.
 
-pub mod alerts;
 pub mod fork;
 pub mod panic_guard;
 
-use crate::engine;
+use crate::{engine, search};
 use std::sync::MutexGuard;
-use vramscope::device::Device;
+use vramscope::device::{Alerts, Device};
 use vramscope::pool::{PoolError, TieBreak};
 use vramscope::track::Signal;
 
@@ -29,8 +28,23 @@ pub fn signal(signal: Signal) {
 /// Unlocks a device, then acts on the alerts that its latest calls raised.
 #[inline]
 fn unlock(mut device: MutexGuard<'_, Device>) {
-    if let Some(alerts) = device.take_alerts() {
-        drop(device);
-        alerts::act(alerts);
+    let alerts = device.take_alerts();
+    drop(device);
+    if let Some(alerts) = alerts {
+        act(alerts);
+    }
+    if search::peek_is_due() {
+        search::peek();
+    }
+}
+
+#[cold]
+fn act(alerts: Alerts) {
+    if alerts.news.is_some() {
+        engine::read_rank();
+    }
+    engine::pass_on(&alerts);
+    if alerts.wants_holders {
+        search::request();
     }
 }

@@ -1,19 +1,18 @@
 //! The Python module `vramscope._native`. `_native.pyi` gives its types.
 
+mod hooks;
 mod reports;
 mod scopes;
 
 use crate::adapter_abi::sources;
-use crate::lifecycle::{self, alerts};
-use crate::{c_api, engine, frames};
+use crate::{c_api, engine, frames, lifecycle, messages, search};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use std::ffi::OsString;
 use std::path::PathBuf;
 use vramscope::device::DeviceName;
-use vramscope::diagnose::{Holder, HolderKind};
 use vramscope::settings::{self, SettingsError};
-use vramscope::track::{Signal, SiteId, roles};
+use vramscope::track::{Signal, roles};
 
 pyo3::create_exception!(
     vramscope,
@@ -26,12 +25,6 @@ fn raise(error: SettingsError) -> PyErr {
     Error::new_err(error.0)
 }
 
-/// Builds a holder from what Python's search found. A `kind` that is not known becomes `Unknown`.
-fn holder(kind: &str, path: OsString, advice: String) -> Holder {
-    let kind = serde_json::from_value(kind.into()).unwrap_or(HolderKind::Unknown);
-    Holder { kind, path: path.to_string_lossy().into_owned(), advice }
-}
-
 #[pymodule]
 mod _native {
     use super::*;
@@ -39,12 +32,18 @@ mod _native {
     #[pymodule_export]
     use super::Error;
     #[pymodule_export]
-    use super::reports::{empty_report, open_report, render_page, render_text, suspect_findings};
+    use super::hooks::{note_backward, note_loader_pass, set_notebook};
     #[pymodule_export]
-    use super::scopes::{Scope, note_collection};
+    use super::reports::{empty_report, open_report, render_page, render_text, search_findings};
+    #[pymodule_export]
+    use super::scopes::{Scope, in_copy, note_collection};
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        // Python looked at descriptor 2 before the job could open anything.
+        if module.py().import("sys")?.getattr("__stderr__").is_ok_and(|it| it.is_none()) {
+            messages::started_without_stderr();
+        }
         module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
         module.add("VARIABLES", settings::VARIABLES)?;
         module.add("REPLAY", sources::REPLAY_SOURCES)?;
@@ -56,6 +55,12 @@ mod _native {
     fn main(arguments: Vec<OsString>, python: PathBuf) -> i32 {
         let library = frames::Object::own().map(|own| own.path);
         vramscope_cli::main(arguments, &vramscope_cli::Installation { python, library })
+    }
+
+    /// Prints a line for the job's user.
+    #[pyfunction]
+    fn say(py: Python<'_>, text: &str) {
+        py.detach(|| messages::say(&format!("vramscope: {text}\n")));
     }
 
     /// Quotes a setting's value, if need be, so that it is read back unchanged.
@@ -137,36 +142,22 @@ mod _native {
         Ok(cuda)
     }
 
-    /// Gives allocations Python stacks from now on. Returns whether frames are read directly,
-    /// without the GIL, which `direct` allows.
+    /// Gives allocations Python stacks from now on. `wanted` is the value of `VRAMSCOPE_FRAMES`.
     #[pyfunction]
     fn start_reading_frames(
         module_call: &Bound<'_, PyAny>,
         torch: String,
         own: String,
         libraries: Vec<String>,
-        direct: bool,
-    ) -> bool {
+        wanted: &str,
+    ) {
         frames::workspace::locate();
-        let is_direct =
-            frames::start(module_call, frames::Folders { torch, own, libraries }, direct);
-        scopes::READS_DIRECTLY.store(is_direct, std::sync::atomic::Ordering::Relaxed);
-        if !is_direct {
-            engine::note(
-                "This Python's frames are read through its public API, which is slower.".into(),
-            );
-        }
-        is_direct
+        frames::start(module_call, frames::Folders { torch, own, libraries }, wanted);
     }
 
     #[pyfunction]
     fn is_library_file(file: &Bound<'_, pyo3::types::PyString>, folders: Vec<String>) -> bool {
         roles::is_library_file(&file.to_string_lossy(), &folders)
-    }
-
-    #[pyfunction]
-    fn stack_fingerprint() -> u64 {
-        frames::fingerprint()
     }
 
     #[pyfunction]
@@ -176,29 +167,10 @@ mod _native {
         frames::variables(frame)
     }
 
+    /// Sets the function with which a copy of the job searches for holders.
     #[pyfunction]
-    fn set_search(search: Py<PyAny>) {
-        alerts::set_search(search);
-    }
-
-    /// The sites whose holders are worth a search. Each has its device, its number, a sample of its
-    /// addresses, and whether it ran in grad mode.
-    #[pyfunction]
-    fn suspects() -> Vec<(i32, u32, Vec<u64>, bool)> {
-        let of_device =
-            |index| engine::device(index).map(|mut device| device.suspects()).unwrap_or_default();
-        let all = (0..engine::device_count())
-            .flat_map(|index| of_device(index).into_iter().map(move |suspect| (index, suspect)));
-        all.map(|(index, suspect)| (index, suspect.site.0, suspect.addresses, suspect.grad_mode))
-            .collect()
-    }
-
-    /// Records what the search found to hold a suspect's blocks.
-    #[pyfunction]
-    fn set_holder(device: i32, site: u32, kind: &str, path: OsString, advice: String) {
-        if let Ok(mut device) = engine::device(device) {
-            device.set_holder(SiteId(site), holder(kind, path, advice));
-        }
+    fn set_search(find: Bound<'_, PyAny>) -> PyResult<()> {
+        search::start(find)
     }
 
     #[pyfunction]
@@ -214,18 +186,6 @@ mod _native {
     #[pyfunction]
     fn phase(name: Option<String>) {
         lifecycle::signal(Signal::Phase(name));
-    }
-
-    /// Signals that a variable that counts epochs was seen, and whether it has changed.
-    #[pyfunction]
-    fn epoch_counter(changed: bool) {
-        lifecycle::signal(Signal::EpochCounter { changed });
-    }
-
-    /// Signals that a pass over a data loader began. `place` is a hash of the calling stack.
-    #[pyfunction]
-    fn loader_pass(place: i64) {
-        lifecycle::signal(Signal::LoaderPass(place as u64));
     }
 
     #[pyfunction]
@@ -244,12 +204,16 @@ mod _native {
         serde_json::to_string(&engine::current_report()?).ok()
     }
 
-    /// Ends the searches and the reading of frames, then writes and prints the last report.
+    /// Ends the searches and the reading of frames, then writes and prints the last report. `find`
+    /// makes any search that is still owed. The only errors are those of the job's signal handlers.
     #[pyfunction]
-    fn finish(py: Python<'_>) {
-        alerts::stop(py);
+    fn finish(py: Python<'_>, find: Option<Py<PyAny>>) -> PyResult<()> {
+        let interruption = search::stop(py, find);
         frames::stop(py);
+        messages::set_notebook(None);
+        py.detach(messages::flush);
         // The panic hook prints any fault, which must not change how the job exits.
         let _ = std::panic::catch_unwind(engine::finish);
+        interruption
     }
 }

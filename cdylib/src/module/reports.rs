@@ -2,6 +2,7 @@
 
 use super::Error;
 use crate::engine;
+use crate::search::{self, Subject};
 use pyo3::prelude::*;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -26,12 +27,18 @@ pub fn empty_report() -> PyResult<String> {
     to_json(&Report { running: true, ..Report::new(process, Vec::new(), Vec::new()) })
 }
 
+/// Waits for the searches under way, then searches with `find` for the holders of the findings.
+#[pyfunction]
+pub fn search_findings(py: Python<'_>, find: Py<PyAny>) -> PyResult<()> {
+    search::wait_for_answers(py)?;
+    if suspect_findings() { search::search_now(py, Subject::Suspects, find) } else { Ok(()) }
+}
+
 /// Has the next search cover the sites of the present findings. Returns whether there are any.
 ///
 /// A site that has since freed half of those bytes or more is left out, because an earlier search
 /// saw more of its blocks.
-#[pyfunction]
-pub fn suspect_findings() -> bool {
+fn suspect_findings() -> bool {
     let Some(report) = engine::current_report() else { return false };
     let mut is_wanted = false;
     for mut device in engine::each_device() {

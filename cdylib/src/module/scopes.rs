@@ -1,34 +1,32 @@
 //! The native half of `vramscope.no_leaks`.
 
-use super::{Error, holder};
+use super::Error;
 use crate::engine;
-use crate::frames::{PythonCaller, interpreter};
+use crate::frames::{self, PythonCaller};
+use crate::search::{self, Fault, Subject};
 use pyo3::prelude::*;
 use std::collections::HashMap;
 use std::ffi::OsString;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use vramscope::guard::{self, Claim, Claims, GuardHooks, SiteKey, Wanted};
+use vramscope::guard::{self, Claim, Claims, GuardHooks, SiteKey};
 use vramscope::report::Process;
 use vramscope::track::{Context, Stacks};
 
-/// Whether frames can be read without the GIL. A scope reads them with the device locked, so
-/// otherwise it does not read them at all.
-pub static READS_DIRECTLY: AtomicBool = AtomicBool::new(false);
 /// Whether Python's garbage collector is running.
 static COLLECTING: AtomicBool = AtomicBool::new(false);
-/// The Python function that searches for the holders of whatever is growing in an open scope.
-static PEEK: OnceLock<Py<PyAny>> = OnceLock::new();
 /// How many scopes have been opened, which is the next one's id.
 static OPENED: AtomicU64 = AtomicU64::new(0);
 
-const HOOKS: GuardHooks =
-    GuardHooks { locate, is_collecting: || COLLECTING.load(Relaxed), ask_for_holders };
+const HOOKS: GuardHooks = GuardHooks {
+    locate,
+    is_collecting: || COLLECTING.load(Relaxed),
+    ask_for_holders: search::ask_for_peek,
+};
 
 /// The site key of the allocation under way, or the default key if frames cannot be read. `None`
 /// ignores the block: what a library makes while it is imported is not the scope's doing.
 fn locate(stacks: &mut Stacks) -> Option<SiteKey> {
-    if !READS_DIRECTLY.load(Relaxed) {
+    if !frames::are_read_directly() {
         return Some(SiteKey::default());
     }
     let key = SiteKey::of(&PythonCaller::python_only(None, Context::default()), stacks);
@@ -36,10 +34,15 @@ fn locate(stacks: &mut Stacks) -> Option<SiteKey> {
     (!inner.any(|(function, _)| function.file.starts_with("<frozen importlib"))).then_some(key)
 }
 
-fn ask_for_holders() {
-    if interpreter::is_running() {
-        interpreter::on_main_thread(|py| PEEK.get().map_or(Ok(()), |it| it.call0(py).map(drop)));
-    }
+/// Calls `work` in a copy of the job, and returns its bytes, of which there may be `room`.
+#[pyfunction]
+pub fn in_copy(py: Python<'_>, work: Py<PyAny>, room: u32) -> PyResult<Vec<u8>> {
+    let result = match search::call(py, work.clone_ref(py), room)? {
+        // The next copy is likely to be luckier.
+        Err(Fault::Stuck) => search::call(py, work, room)?,
+        result => result,
+    };
+    result.map_err(|why| Error::new_err(format!("no_leaks cannot judge this block, since {why}")))
 }
 
 /// Notes that a garbage collection starts or stops. It is meant for `gc.callbacks`.
@@ -70,14 +73,12 @@ fn untracked() -> PyErr {
 
 #[pymethods]
 impl Scope {
-    /// Opens a scope. While something grows in it, the main thread calls `peek`; only the first
-    /// scope's `peek` is kept.
+    /// Opens a scope.
     #[new]
-    fn new(peek: Py<PyAny>) -> PyResult<Self> {
+    fn new() -> PyResult<Self> {
         if !engine::is_started() {
             return Err(Error::new_err("vramscope has no device to watch, so no leak would show"));
         }
-        PEEK.get_or_init(|| peek);
         let id = OPENED.fetch_add(1, Relaxed);
         engine::each_device().for_each(|mut device| device.open_scope(id, HOOKS));
         Ok(Self(id))
@@ -90,23 +91,10 @@ impl Scope {
         engine::each_device().flat_map(|mut device| device.born_in_scope(self.0, &file)).collect()
     }
 
-    /// The groups of blocks whose holders are worth a search, each with its device: those that leak
-    /// given the claims in `named`, or without claims, those that are growing.
-    fn suspects(&self, named: Option<HashMap<u64, String>>) -> Vec<(i32, Wanted)> {
-        let claims = named.map(claims);
-        let of_device = |index| {
-            let wanted =
-                engine::device(index).map(|mut it| it.scope_suspects(self.0, claims.as_ref()));
-            wanted.unwrap_or_default().into_iter().map(move |wanted| (index, wanted))
-        };
-        (0..engine::device_count()).flat_map(of_device).collect()
-    }
-
-    /// Records a group's holder. `words` are its kind, its path and the advice.
-    fn set_holder(&self, device: i32, group: guard::Group, words: (String, OsString, String)) {
-        if let Ok(mut device) = engine::device(device) {
-            device.set_scope_holder(self.0, group, holder(&words.0, words.1, words.2));
-        }
+    /// Searches with `find` for the holders of what has leaked, given the claims in `named`.
+    fn search(&self, py: Python<'_>, named: HashMap<u64, String>, find: Py<PyAny>) -> PyResult<()> {
+        search::wait_for_answers(py)?;
+        search::search_now(py, Subject::Leaked(self.0, claims(named)), find)
     }
 
     /// A report as JSON, if more than `tolerance` bytes have leaked.

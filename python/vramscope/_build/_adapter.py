@@ -95,9 +95,7 @@ def libraries(cuda: bool) -> list[str]:
 
 def _build(kind: str, target: Path) -> None:
     command = compile_command(kind != "host")
-    with contextlib.suppress(OSError):
-        progress = f"vramscope: compiling the {kind} adapter for PyTorch {torch.__version__} (once)"
-        os.write(2, f"{progress}\n".encode())
+    _native.say(f"compiling the {kind} adapter for PyTorch {torch.__version__} (once)")
     failure = _compiler.build(command, kind, target, libraries(kind != "host"))
     if failure is None:
         return

@@ -62,10 +62,9 @@ def _replay(
     from .. import _versions
 
     if ours:
-        # The blocks of a replay have no holders to search for.
-        _native.set_search(lambda: None)
         _native.keep_no_report()
-        _install.install(settings, driver="cuda")
+        # The blocks of a replay have no holders to search for.
+        _install.install(settings, driver="cuda", holders=False)
     elif settings:
         getattr(torch._C, _versions.SETTER)(settings)
     _, total = torch.cuda.mem_get_info()

@@ -1,4 +1,4 @@
-"""Which blocks a guarded block may keep, and why.
+"""Which blocks a guarded block may keep, and why. The walks run in a copy of the job.
 
 The claims are those of `src/guard/verdict.rs`.
 """
@@ -8,9 +8,9 @@ import contextlib
 import inspect
 import linecache
 import sys
-import time
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
+from time import thread_time
 from types import FrameType
 from typing import Any
 
@@ -96,7 +96,7 @@ def _reached(
     with contextlib.closing(walk):
         walk.exclude(scopes.boundaries())
         walk.start_from(USER, roots)
-        walk.work_off_backlog(time.thread_time() + seconds)
+        walk.work_off_backlog(thread_time() + seconds)
         for hit, address in walk.hits.items():
             root = hit
             while walk.parents[root] != NO_PARENT:

@@ -1,5 +1,6 @@
 """One run of a guarded block."""
 
+import functools
 import gc
 import inspect
 import sys
@@ -9,32 +10,18 @@ from typing import Any, TypeVar
 
 import torch
 
-from .. import _holders, _install, _native
+from .. import _install, _native
 from .._hooks import _search
-from .._hooks._search import undisturbed
+from .._hooks._wrappers import never_compiled
 from .._report import Report
 from . import LeakError, _claims
 
 T = TypeVar("T")
 
-_SECONDS_TO_PEEK = 1.0
-_SECONDS_TO_EXPLAIN = 4.0
+# The bytes in which a copy of the job returns claims: for each block, and for all the names.
+_ROOM_EACH, _ROOM_FOR_NAMES = 32, 1 << 20
 
 _open: list["Watch"] = []
-
-
-def _peek_now() -> None:
-    for watch in list(_open):
-        watch.find_holders(None, _SECONDS_TO_PEEK, {})
-
-
-def _peek() -> None:
-    """Searches for holders while the block runs. A function's list is gone when it returns, so its
-    name must be learnt while it grows."""
-    _search.between_passes(_peek_now)
-
-
-_search.never_compiled(_peek, nor_callees=True)
 
 
 class Watch:
@@ -48,7 +35,7 @@ class Watch:
         self._has_passed = False
         if _install.serves_cuda():
             torch.cuda.init()
-        self._scope = _native.Scope(_peek)
+        self._scope = _native.Scope()
         gc.callbacks.append(_native.note_collection)
         _open.append(self)
 
@@ -72,7 +59,7 @@ class Watch:
                 if earlier:
                     earlier(frame, event, argument)
 
-        _search.never_compiled(at_call, nor_callees=True)
+        never_compiled(at_call, nor_callees=True)
         self._profiler = at_call
         sys.setprofile(at_call)
 
@@ -115,24 +102,18 @@ class Watch:
             return None
         sites = self._scope.blocks(self.frame.f_code.co_filename if self.frame else "")
         blocks = {address: lines for lines, addresses in sites for address in addresses}
-        claims, shared = undisturbed(lambda: _claims.of_variables(blocks, self.frame, own, result))
+        room = _ROOM_EACH * len(blocks) + _ROOM_FOR_NAMES
+        of_variables = functools.partial(_claims.of_variables, blocks, self.frame, own, result)
+        claims, shared = _search.in_copy(of_variables, room)
         if not verdict():
             return None
         gc.collect()
         if verdict():
-            claims |= undisturbed(lambda: _claims.of_training_state(set(blocks)))
+            claims |= _search.in_copy(lambda: _claims.of_training_state(set(blocks)), room)
         if verdict():
             # A variable of the block's is not the reason if something else holds its tensor too.
             hidden = {name: own[name] for name in shared}
-            undisturbed(lambda: self.find_holders(claims, _SECONDS_TO_EXPLAIN, hidden))
+            frames = [self.frame] if self.frame else []
+            find = functools.partial(_search.find, frames=frames, hidden=hidden)
+            self._scope.search(claims, find)
         return verdict()
-
-    def find_holders(
-        self, claims: dict[int, str] | None, seconds: float, hidden: dict[str, object]
-    ) -> None:
-        suspects = self._scope.suspects(claims)
-        groups = [_holders.Group(blocks, grad_mode) for _, (_, blocks, grad_mode) in suspects]
-        frames = [self.frame] if self.frame else []
-        holders = _holders.search(groups, seconds, frames, hidden) if groups else []
-        for (device, (group, _, _)), holder in zip(suspects, holders, strict=True):
-            self._scope.set_holder(device, group, holder)

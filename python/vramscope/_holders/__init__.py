@@ -4,14 +4,15 @@
 graphs that `_tensors` opens. `_loose` adds the objects that no variable reaches. `_blame` picks
 one holder for a group of blocks, and `_wording` and `_paths` put it into words.
 
-The search only reads. It runs none of the job's code, so its objects are never compared, hashed,
-tested for truth, iterated or given to `isinstance`: `_raw` has the safe ways to look at them.
+The search runs in a copy of the job, with no other thread and with the collector off. The job's
+code could still write a file from there, so none of it is run: its objects are never compared,
+hashed, tested for truth, iterated or given to `isinstance`. `_raw` has the safe ways to look.
 """
 
 import contextlib
-import gc
-import time
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from time import thread_time
 from types import FrameType
 from typing import NamedTuple
 
@@ -41,31 +42,33 @@ class Holder(NamedTuple):
     path: str
     advice: str
 
+    @property
+    def basis(self) -> str:
+        """`found` if an object owns the blocks, `absent` if none does, or `unfinished`."""
+        if self == _wording.OUT_OF_BUDGET:
+            return "unfinished"
+        return "absent" if self in _wording.WITHOUT_OWNER else "found"
+
 
 def search(
     groups: Sequence[Group],
     seconds: float = 2.0,
     frames: Iterable[FrameType] = (),
     hidden: Mapping[str, object] | None = None,
+    scale: int = 1,
 ) -> list[Holder]:
     """One holder for each group. The variables of `frames` count as live locals, and those
-    in `hidden` are passed over."""
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        wanted = {address for group in groups for address in group.addresses}
-        with _tensors.undisturbed(), contextlib.closing(Walk(wanted)) as walk:
-            scopes = Scopes(frames)
-            scopes.hide(hidden or {})
-            return _holders(walk, groups, _tally(walk, groups, seconds, scopes))
-    finally:
-        if collecting:
-            gc.enable()
+    in `hidden` are passed over. `scale` multiplies the limits on objects."""
+    wanted = {address for group in groups for address in group.addresses}
+    with _tensors.undisturbed(), contextlib.closing(Walk(wanted, scale)) as walk:
+        scopes = Scopes(frames)
+        scopes.hide(hidden or {})
+        return _holders(walk, groups, _tally(walk, groups, seconds, scopes))
 
 
 def _tally(walk: Walk, groups: Sequence[Group], seconds: float, scopes: Scopes) -> list[Tally]:
     """Walks on, a round at a time, until every group is explained."""
-    start = time.thread_time()
+    start = thread_time()
     walk.exclude(scopes.boundaries())
 
     def user(deadline: float) -> None:
@@ -79,7 +82,7 @@ def _tally(walk: Walk, groups: Sequence[Group], seconds: float, scopes: Scopes) 
     def loose(deadline: float) -> None:
         _loose.explore(walk, deadline)
 
-    tallies = [Tally(walk, group.addresses) for group in groups]
+    tallies = _tallies(walk, groups)
     for stage, share in (
         (user, _USER_SHARE),
         (libraries, _LIBRARY_SHARE),
@@ -89,19 +92,26 @@ def _tally(walk: Walk, groups: Sequence[Group], seconds: float, scopes: Scopes) 
         if all(tally.settled for tally in tallies):
             break
         hits, deadline = len(walk.hits), start + share * seconds
-        if time.thread_time() >= start + _LOOSE_SHARE * seconds:
+        if thread_time() >= start + _LOOSE_SHARE * seconds:
             walk.cut_short = True
             break
         stage(deadline)
         if len(walk.hits) > hits or walk.coverage:
-            tallies = [Tally(walk, group.addresses) for group in groups]
+            tallies = _tallies(walk, groups)
     return tallies
+
+
+def _tallies(walk: Walk, groups: Sequence[Group]) -> list[Tally]:
+    owners = defaultdict(list)
+    for entry, address in walk.hits.items():
+        owners[address].append(entry)
+    return [Tally(walk, [owners[address] for address in set(it.addresses)]) for it in groups]
 
 
 def _holders(walk: Walk, groups: Sequence[Group], tallies: Sequence[Tally]) -> list[Holder]:
     blames = [tally.blame() for tally in tallies]
-    # A holder is worded once, because its size may change meanwhile. Where it keeps both tensors
-    # and their graphs, the graphs are the larger matter.
+    # A holder is worded once, so that its groups make one finding. Where it keeps both tensors and
+    # their graphs, the graphs are the larger matter.
     telling: dict[int, Blame] = {}
     for blame in blames:
         if blame is not None and (blame.holder not in telling or blame.through_graph):

@@ -34,11 +34,11 @@ class Blame(NamedTuple):
 class Tally:
     """How many of one group's blocks lie under each entry of a walk."""
 
-    def __init__(self, walk: Walk, addresses: Sequence[int]) -> None:
+    def __init__(self, walk: Walk, owners: Sequence[Sequence[int]]) -> None:
+        """`owners` has, for each block, the entries that own it."""
         self._walk = walk
-        bits = {address: bit for bit, address in enumerate(set(addresses))}
-        self.size = len(bits)
-        self._owners = {e: 1 << bits[a] for e, a in walk.hits.items() if a in bits}
+        self.size = len(owners)
+        self._owners = {entry: 1 << bit for bit, entries in enumerate(owners) for entry in entries}
         self._children: dict[int, list[int]] = defaultdict(list)
         self._counts: dict[int, float] = {}  # What was found below an entry.
         self._scores: dict[int, float] = {}  # The same, scaled up if the entry was sampled.

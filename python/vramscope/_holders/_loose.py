@@ -6,10 +6,10 @@ references than these objects account for is held from outside, and so is all th
 
 import gc
 import sys
-import time
-from collections import defaultdict, deque
-from itertools import chain, compress, starmap
+from collections import defaultdict
+from itertools import chain, compress
 from operator import not_
+from time import thread_time
 from types import GetSetDescriptorType, MethodDescriptorType, WrapperDescriptorType
 
 from .. import _versions
@@ -40,7 +40,7 @@ def explore(walk: Walk, deadline: float) -> None:
 
 
 def _explore(walk: Walk, pool: list[object], reached_all: bool, deadline: float) -> None:
-    if len(pool) > MAX_LOOSE:
+    if len(pool) > MAX_LOOSE * walk.scale:
         del pool[_NEWEST:-_NEWEST]
         walk.cut_short = True
     links = _link(pool, walk.seen, deadline)
@@ -61,7 +61,7 @@ def _explore(walk: Walk, pool: list[object], reached_all: bool, deadline: float)
     for cycle in cycles:
         member = _paths.most_telling([pool[index] for index in cycle])
         alike[_paths.identify(member)].append(member)
-        if time.thread_time() >= deadline:
+        if thread_time() >= deadline:
             walk.cut_short = True
             break
     for name, members in alike.items():
@@ -80,23 +80,13 @@ def everything() -> list[object]:
 
 
 def _unreached(seen: set[int], omitted: slice) -> list[object]:
-    """All tracked objects but those seen, tuples, and descriptors, which are many and hold nothing.
-
-    A reference to a tuple that another thread is still building makes that thread fail. So tuples
-    are dropped within the one call that lists them, during which no other thread gets the GIL.
-    """
-    everything: list[object] = []
-    kept: list[object] = []
+    """All tracked objects but those seen, and tuples and descriptors, which are many. `_link` adds
+    the tuples that matter."""
+    everything = gc.get_objects()
+    del everything[omitted]
     skipped = map(_SKIPPED.__contains__, map(id, map(type, everything)))
-    steps = chain(
-        map(everything.extend, starmap(gc.get_objects, [()])),
-        map(everything.__delitem__, [omitted]),
-        map(kept.extend, [compress(everything, map(not_, skipped))]),
-        map(list.clear, [everything]),
-    )
-    deque(steps, maxlen=0)
+    kept = list(compress(everything, map(not_, skipped)))
     pool = list(compress(kept, map(not_, map(seen.__contains__, map(id, kept)))))
-    kept.clear()  # It lists itself.
     _versions.adopt(pool)
     return pool
 
@@ -106,7 +96,7 @@ def _link(pool: list[object], seen: set[int], deadline: float) -> list[list[int]
     positions = {id(value): index for index, value in enumerate(pool)}
     links: list[list[int]] = []
     for value in pool:
-        if len(links) % 64 == 0 and time.thread_time() >= deadline:
+        if len(links) % 64 == 0 and thread_time() >= deadline:
             return None
         targets = []
         for target in filter(gc.is_tracked, gc.get_referents(value)):

@@ -38,7 +38,6 @@ def inherited_items(cls: type) -> Iterator[tuple[str, Any]]:
 
 
 def items(mapping: Any) -> list[tuple[object, object]]:
-    """A dict's items, copied in one step that no other thread can interrupt."""
     return list(dict.items(mapping))
 
 

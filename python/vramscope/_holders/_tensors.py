@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from itertools import chain
 from types import GetSetDescriptorType
 from typing import Any, NamedTuple
 
@@ -150,13 +149,8 @@ def node_links(node: object, cls: NodeClass) -> list[object]:
     for getter in cls.saved:
         try:
             saved = getter(node)
-            if type(saved) is tuple:
-                # These point into a vector that a backward pass clears, so they are fetched
-                # again and read in one call, during which no other thread gets the GIL.
-                fresh = chain.from_iterable(map(getter, (node,)))
-                links.extend(chain.from_iterable(map(saved_fields, fresh)))
-            elif saved is not None:
-                links += saved_fields(saved)
+            for each in saved if type(saved) is tuple else (saved,):
+                links += () if each is None else saved_fields(each)
         except RuntimeError:  # A backward pass has released it.
             pass
     return links

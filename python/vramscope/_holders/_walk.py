@@ -1,15 +1,14 @@
 """A breadth-first walk over references, which remembers how it reached each object.
 
-References come from `gc.get_referents`: it runs no Python code, and copies a container in one
-step, so other threads may go on changing it. The walk does not name them; `_paths` does that for
-the few that end up in a report.
+References come from `gc.get_referents`: it runs no Python code. The walk does not name them;
+`_paths` does that for the few that end up in a report.
 """
 
 import gc
-import time
 from collections import deque
 from collections.abc import Iterable
 from itertools import count
+from time import thread_time
 
 from . import _tensors
 from ._roots import Root, Scope
@@ -27,7 +26,8 @@ class Walk:
     Every entry inside an autograd graph hangs directly off the entry that owns the graph.
     """
 
-    def __init__(self, wanted: set[int]) -> None:
+    def __init__(self, wanted: set[int], scale: int = 1) -> None:
+        self.scale = scale
         self.objects: list[object] = []
         self.parents: list[int] = []
         self.in_graph = bytearray()
@@ -92,9 +92,9 @@ class Walk:
         """Visits what is queued. Graphs come last, so that a plainer path is found first."""
         queue, nodes = self._queue, self._nodes
         for visited in count():
-            if not (queue or nodes) or len(self.objects) >= MAX_OBJECTS:
+            if not (queue or nodes) or len(self.objects) >= MAX_OBJECTS * self.scale:
                 return
-            if visited % 16 == 0 and time.thread_time() >= deadline:
+            if visited % 16 == 0 and thread_time() >= deadline:
                 return
             self._visit((queue or nodes).popleft())
 

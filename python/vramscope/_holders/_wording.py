@@ -38,6 +38,7 @@ _HIDDEN = (
     "an object that Python's collector cannot see into, such as a NumPy array or an extension's",
     "keep a copy of the values, not an array or a handle that shares the tensor's memory",
 )
+WITHOUT_OWNER = (NO_BLOCKS, NATIVE, OPAQUE_GRAPH, AUTOGRAD_CYCLE, _HIDDEN)
 
 _CYCLE = "break the cycle (del, or weakref), or call gc.collect() every few steps"
 _TRACEBACK = "keep str(error) instead, or call traceback.clear_frames(error.__traceback__)"

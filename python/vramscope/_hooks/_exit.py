@@ -7,6 +7,7 @@ import platform
 import torch
 
 from .. import _native, _privacy
+from . import _search
 
 
 def _describe() -> None:
@@ -15,7 +16,7 @@ def _describe() -> None:
 
 def _finish() -> None:
     _describe()
-    _native.finish()
+    _native.finish(_search.find_after_errors())
 
 
 def _finish_with_process(_: object = None) -> None:

@@ -3,42 +3,35 @@
 Modules and optimizers get no hooks: those cost time on every call and change what gets compiled.
 """
 
-import contextlib
 import ctypes
 import functools
 import os
-import sys
-from collections.abc import Callable, Iterator
-from types import FrameType
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from .. import _frames, _native
-from . import _epochs, _search
-from ._search import never_compiled
+from . import _search
 
 
 def start(adapter: ctypes.PyDLL, cuda: bool) -> None:
     module_call = torch.nn.Module._wrapped_call_impl.__code__
     _frames.start_reading(module_call, os.path.dirname(torch.__file__))
-    for function in (
-        _quietly,
-        _search.search,
-        _search.enter_backward,
-        _search.leave_backward,
-    ):
-        never_compiled(function, nor_callees=True)
-    _native.set_search(_search.search)
+    _native.set_search(_search.find)
     _wrap_backward(adapter if cuda else None)
     _wrap_loaders()
     if not cuda:
         _spare_loader_workers(adapter)
 
 
-def _quietly(observe: Callable[[], None]) -> None:
-    with contextlib.suppress(Exception):
-        observe()
+def never_compiled(function: Callable[..., Any], nor_callees: bool = False) -> None:
+    """Hides the function from torch.compile, which would trace our frames when a compiled function
+    calls `backward()`."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    below = skip if nor_callees else frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, below))
 
 
 def _wrap_backward(adapter: ctypes.PyDLL | None) -> None:
@@ -51,29 +44,16 @@ def _wrap_backward(adapter: ctypes.PyDLL | None) -> None:
 
     @functools.wraps(run_backward)
     def observed(*args: Any, **kwargs: Any) -> Any:
-        _quietly(_epochs.look)
-        _search.enter_backward()
+        _native.note_backward()
         origin = adapter and adapter.vramscope_enter_backward()
         try:
             return run_backward(*args, **kwargs)
         finally:
             if adapter:
                 adapter.vramscope_leave_backward(origin)
-            _search.leave_backward()
 
     never_compiled(observed)
     torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward = observed
-
-
-def _callers() -> Iterator[tuple[str, int]]:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        yield frame.f_code.co_filename, frame.f_lineno
-        frame = frame.f_back
-
-
-def _announce_pass() -> None:
-    _native.loader_pass(hash(tuple(_callers())))
 
 
 def _wrap_loaders() -> None:
@@ -81,7 +61,7 @@ def _wrap_loaders() -> None:
 
     @functools.wraps(start_pass)
     def observed(loader: object) -> Any:
-        _quietly(_announce_pass)
+        _native.note_loader_pass()
         return start_pass(loader)
 
     never_compiled(observed)

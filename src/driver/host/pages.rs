@@ -6,16 +6,17 @@
 
 use super::HostDriver;
 use crate::driver::{Address, DriverError, PageHandle, Pager};
+use crate::util::{os::KeptFile, stderr::Stderr};
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::io::{self, Read, Seek, SeekFrom};
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 /// The file that holds every page, with a record of where each is mapped.
 struct Store {
-    file: File,
+    file: KeptFile,
     /// The file's length. It only grows: a destroyed page leaves a hole, and its offset is not
     /// reused.
     length: u64,
@@ -42,12 +43,12 @@ fn with_store<T>(work: impl FnOnce(&mut Store) -> io::Result<T>) -> Result<T, Dr
     })
 }
 
-fn memory_file() -> io::Result<File> {
+fn memory_file() -> io::Result<KeptFile> {
     // SAFETY: the name is a C string, and the new descriptor has no other owner.
     unsafe {
         match libc::memfd_create(c"vramscope".as_ptr(), libc::MFD_CLOEXEC) {
             -1 => Err(io::Error::last_os_error()),
-            descriptor => Ok(File::from_raw_fd(descriptor)),
+            descriptor => KeptFile::new(File::from_raw_fd(descriptor)),
         }
     }
 }
@@ -75,7 +76,7 @@ impl Store {
         }
         let (access, flags, file) = match offset {
             Some(_) => {
-                (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED, self.file.as_raw_fd())
+                (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED, self.file.get()?.as_raw_fd())
             }
             None => (libc::PROT_NONE, UNBACKED, -1),
         };
@@ -88,19 +89,20 @@ impl Store {
     }
 
     /// A new file with the contents of every page, at the same offsets.
-    fn copy(&self) -> io::Result<File> {
-        let (mut from, mut to) = (&self.file, memory_file()?);
+    fn copy(&self) -> io::Result<KeptFile> {
+        let copy = memory_file()?;
+        let (mut from, mut to) = (self.file.get()?, copy.get()?);
         to.set_len(self.length)?;
         for (&offset, &size) in &self.pages {
             from.seek(SeekFrom::Start(offset))?;
             to.seek(SeekFrom::Start(offset))?;
             io::copy(&mut from.take(size), &mut to)?;
         }
-        Ok(to)
+        Ok(copy)
     }
 
     /// Switches to `file`, and maps every mapping again from it.
-    fn move_to(&mut self, file: File) -> io::Result<()> {
+    fn move_to(&mut self, file: KeptFile) -> io::Result<()> {
         self.file = file;
         let mut mappings = self.mappings.iter();
         mappings.try_for_each(|(&at, &offset)| self.place(at, self.pages[&offset], Some(offset)))
@@ -145,7 +147,7 @@ impl Pager for HostDriver {
         }
         with_store(|store| {
             let offset = store.length;
-            store.file.set_len(offset + size)?;
+            store.file.get()?.set_len(offset + size)?;
             store.pages.insert(offset, size);
             (store.length, self.used) = (offset + size, self.used + size);
             Ok(PageHandle(offset))
@@ -157,8 +159,9 @@ impl Pager for HostDriver {
             let &size = store.pages.get(&offset).ok_or(io::ErrorKind::InvalidInput)?;
             let mode = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
             // SAFETY: fallocate takes no pointers.
-            if unsafe { libc::fallocate(store.file.as_raw_fd(), mode, offset as i64, size as i64) }
-                != 0
+            if unsafe {
+                libc::fallocate(store.file.get()?.as_raw_fd(), mode, offset as i64, size as i64)
+            } != 0
             {
                 return Err(io::Error::last_os_error());
             }
@@ -196,7 +199,7 @@ impl Pager for HostDriver {
 }
 
 /// What is held across a fork: the store's lock, and the child's copy of the file if there is one.
-type Fork = (MutexGuard<'static, Option<Store>>, Option<io::Result<File>>);
+type Fork = (MutexGuard<'static, Option<Store>>, Option<io::Result<KeptFile>>);
 
 thread_local! {
     static FORK: Cell<Option<Fork>> = const { Cell::new(None) };
@@ -218,7 +221,7 @@ pub(super) fn prepare_for_forks() {
         if let Some(Err(error)) = store.as_mut().map(|store| store.move_to(copy?)) {
             // Going on would corrupt the parent.
             let why = "vramscope: a forked process cannot have its own copy of the host's pages";
-            let _ = writeln!(io::stderr(), "{why} ({error}); use expandable_segments:False");
+            Stderr::now().write(&format!("{why} ({error}); use expandable_segments:False\n"));
             std::process::abort();
         }
     }

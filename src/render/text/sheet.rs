@@ -6,6 +6,7 @@
 use crate::diagnose::{Line, Verdict};
 use crate::util::escape::{escaped, is_hidden};
 use std::fmt::Write;
+use std::sync::LazyLock;
 use textwrap::{Options, WordSplitter};
 use unicode_width::UnicodeWidthChar;
 
@@ -31,12 +32,17 @@ pub struct Style {
 
 impl Style {
     /// A style with no colour, and with ASCII only if the locale is set and is not UTF-8. A
-    /// terminal that expects another encoding takes some bytes of UTF-8 for control codes.
+    /// terminal that expects another encoding takes some bytes of UTF-8 for control codes. The
+    /// environment is read at the first call only.
     pub fn of_locale() -> Self {
-        let values = ["LC_ALL", "LC_CTYPE", "LANG"].into_iter().filter_map(std::env::var_os);
-        let locale = values.map(|it| it.to_string_lossy().to_lowercase()).find(|it| !it.is_empty());
-        let ascii = locale.is_some_and(|locale| !locale.replace('-', "").contains("utf8"));
-        Self { colour: false, ascii }
+        static ASCII: LazyLock<bool> = LazyLock::new(|| {
+            let values = ["LC_ALL", "LC_CTYPE", "LANG"].into_iter().filter_map(std::env::var_os);
+            let mut locales = values.map(|it| it.to_string_lossy().to_lowercase());
+            locales
+                .find(|it| !it.is_empty())
+                .is_some_and(|it| !it.replace('-', "").contains("utf8"))
+        });
+        Self { colour: false, ascii: *ASCII }
     }
 }
 

@@ -1,0 +1,202 @@
+//! Searching a copy of the job for what holds its memory.
+//!
+//! The job pays only for a fork. The copy may take its time, get stuck or crash, and nothing that it
+//! does to the interpreter or to PyTorch can reach the job.
+//!
+//! This file decides when to search. `errand` gets the GIL and the devices' locks, `copy` forks and
+//! follows, `inside` is the copy's side of that, and `holders` has the questions and the answers.
+
+mod budget;
+#[allow(unsafe_code)]
+mod copy;
+#[allow(unsafe_code)]
+mod errand;
+#[allow(unsafe_code)]
+mod gil;
+mod holders;
+#[allow(unsafe_code)]
+mod inside;
+#[allow(unsafe_code)]
+mod mailbox;
+
+pub use copy::Fault;
+pub use errand::{SEARCHES, Searches};
+pub use holders::Subject;
+
+use crate::engine;
+use crate::sync::lock;
+use budget::Delay;
+use errand::{Devices, Ticket};
+use mailbox::Mailbox;
+use pyo3::prelude::*;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError::Timeout};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+use vramscope::device::SearchReason;
+
+/// How long the end of a job, or a report on demand, waits for the searches under way.
+const WAIT_FOR_ANSWERS: Duration = Duration::from_secs(8);
+/// How long the end of a job then waits for them to stop.
+const WAIT_FOR_STOP: Duration = Duration::from_secs(1);
+/// How long an allocation under `no_leaks` waits for a search. Each answer spares later ones.
+const WAIT_FOR_PEEK: Duration = Duration::from_secs(3);
+/// How often a wait lets the job's signal handlers run.
+const SLICE: Duration = Duration::from_millis(20);
+
+/// The Python function that searches, and when it was set, which is the job's start.
+static FIND: OnceLock<(Arc<Py<PyAny>>, Instant)> = OnceLock::new();
+/// Whether something is growing in a scope, and has not been searched for.
+static PEEK_IS_DUE: AtomicBool = AtomicBool::new(false);
+
+/// Sets the Python function that a copy calls with groups of blocks, the seconds and the scale of an
+/// attempt. Only the first call counts.
+pub fn start(find: Bound<'_, PyAny>) -> PyResult<()> {
+    gil::locate(find.py())?;
+    FIND.get_or_init(|| (Arc::new(find.unbind()), Instant::now()));
+    Ok(())
+}
+
+fn is_on() -> bool {
+    FIND.get().is_some() && engine::settings().is_some_and(|settings| settings.holders)
+}
+
+/// Starts a search of `subject`. The channel closes when it has ended.
+fn search(ticket: Ticket, subject: Subject, find: Arc<Py<PyAny>>) -> Receiver<()> {
+    let asked = subject.clone();
+    let work = move |py: Python<'_>, devices: Devices<'_>, mailbox: &Mailbox| {
+        let questions =
+            devices.into_iter().flat_map(|(index, device)| asked.questions(index, device));
+        asked.answer(&Vec::from_iter(questions), find.bind(py), mailbox)
+    };
+    errand::run(ticket, holders::ROOM, work, move |news| {
+        match news {
+            Ok(message) => holders::record(message),
+            Err(fault) => {
+                subject.give_up(&fault);
+                // The next copy is likely to be luckier in these.
+                if matches!(fault, Fault::Busy | Fault::Stuck) {
+                    postpone(SearchReason::Grown);
+                }
+            }
+        }
+        let alerts = Vec::from_iter(engine::each_device().filter_map(|mut it| it.take_alerts()));
+        alerts.iter().for_each(engine::pass_on);
+    })
+}
+
+fn postpone(reason: SearchReason) {
+    engine::each_device().for_each(|mut device| device.postpone_search(reason));
+}
+
+fn take_reason() -> Option<SearchReason> {
+    engine::each_device().filter_map(|mut device| device.take_search_reason()).max()
+}
+
+/// Starts the search that the devices want, or puts it off if the job cannot afford it yet. No lock
+/// may be held.
+pub fn request() {
+    let (Some((find, started)), Some(reason)) = (FIND.get(), take_reason()) else { return };
+    if !is_on() {
+        return;
+    }
+    let admit = |resident: Option<u64>| {
+        let mut searches = lock(&SEARCHES);
+        searches.budget.resident = resident.unwrap_or(searches.budget.resident);
+        searches.budget.allows(reason, started.elapsed()).map(|()| searches)
+    };
+    // A search that was put off is asked for every few steps, so the first check reads no file.
+    let admitted =
+        admit(None).map(drop).and_then(|()| admit(Some(copy::own_figure("RssAnon:") << 10)));
+    match admitted.map(|mut searches| Ticket::issue(&mut searches, true)) {
+        Ok(ticket) => drop(ticket.map(|ticket| search(ticket, Subject::Suspects, find.clone()))),
+        Err(delay) => {
+            if delay == Delay::Costly && reason > SearchReason::Grown {
+                let why = "a search would cost this job too much time";
+                engine::each_device().for_each(|mut device| device.note_unsearched(why));
+            }
+            postpone(reason);
+        }
+    }
+}
+
+/// Asks for [`peek`]. It may be called with a device locked.
+pub fn ask_for_peek() {
+    PEEK_IS_DUE.store(true, Relaxed);
+}
+
+/// Whether [`peek`] has been asked for.
+#[inline]
+pub fn peek_is_due() -> bool {
+    PEEK_IS_DUE.load(Relaxed)
+}
+
+/// Searches for what is growing in the open scopes, and waits for the answer. A function's list is
+/// gone when it returns, so its name must be learnt while it grows. No lock may be held.
+#[cold]
+pub fn peek() {
+    let Some((find, _)) = FIND.get().filter(|_| PEEK_IS_DUE.swap(false, Relaxed) && is_on()) else {
+        return;
+    };
+    let Some(ticket) = Ticket::issue(&mut lock(&SEARCHES), false) else { return };
+    let _ = search(ticket, Subject::Growing, find.clone()).recv_timeout(WAIT_FOR_PEEK);
+}
+
+/// Waits without the GIL until `is_over`, which may wait for as long as it is given. The job's
+/// signal handlers run meanwhile, and an exception of theirs ends the wait.
+fn wait(py: Python<'_>, mut is_over: impl FnMut(Duration) -> bool + Send) -> PyResult<()> {
+    while !py.detach(|| is_over(SLICE)) {
+        py.check_signals()?;
+    }
+    Ok(())
+}
+
+fn wait_for_end(py: Python<'_>, has_ended: Receiver<()>) -> PyResult<()> {
+    wait(py, move |slice| has_ended.recv_timeout(slice) != Err(Timeout))
+}
+
+/// Waits briefly until each search under way has an answer.
+pub fn wait_for_answers(py: Python<'_>) -> PyResult<()> {
+    let deadline = Instant::now() + WAIT_FOR_ANSWERS;
+    wait(py, |slice| {
+        errand::wait_until(slice, |it| it.unanswered == 0) || Instant::now() > deadline
+    })
+}
+
+/// Starts a search that the budget does not cover, with `find` in place of the usual function.
+fn search_uncharged(subject: Subject, find: Py<PyAny>) -> Option<Receiver<()>> {
+    let ticket = is_on().then(|| Ticket::issue(&mut lock(&SEARCHES), false))??;
+    Some(search(ticket, subject, Arc::new(find)))
+}
+
+/// Searches with `find`, because the job asks for it, and waits for the answer.
+pub fn search_now(py: Python<'_>, subject: Subject, find: Py<PyAny>) -> PyResult<()> {
+    search_uncharged(subject, find).map_or(Ok(()), |has_ended| wait_for_end(py, has_ended))
+}
+
+/// Calls `work` in a copy, and returns the bytes that it returns, of which there may be `room`.
+pub fn call(py: Python<'_>, work: Py<PyAny>, room: u32) -> PyResult<Result<Vec<u8>, Fault>> {
+    let Some(ticket) = Ticket::issue(&mut lock(&SEARCHES), false) else {
+        return Ok(Err(Fault::Cancelled));
+    };
+    let work = move |py: Python<'_>, _: Devices<'_>, mailbox: &Mailbox| {
+        mailbox.post(work.bind(py).call0()?.extract()?);
+        Ok(())
+    };
+    let (send, news) = mpsc::channel();
+    let on_news = move |it: Result<&[u8], Fault>| _ = send.send(it.map(Vec::from));
+    wait_for_end(py, errand::run(ticket, room, work, on_news))?;
+    Ok(news.try_recv().unwrap_or(Err(Fault::Crashed)))
+}
+
+/// Ends all searching, because the interpreter is about to shut down. It first searches with `find`
+/// for new suspects whose search was put off, and waits briefly for every answer.
+pub fn stop(py: Python<'_>, find: Option<Py<PyAny>>) -> PyResult<()> {
+    if let Some(find) = find.filter(|_| take_reason() > Some(SearchReason::Grown)) {
+        search_uncharged(Subject::Suspects, find);
+    }
+    let waited = wait_for_answers(py);
+    lock(&SEARCHES).is_stopped = true;
+    py.detach(|| errand::wait_until(WAIT_FOR_STOP, |it| it.budget.running == 0));
+    waited
+}
