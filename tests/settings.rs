@@ -86,3 +86,10 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn children_inherit_that_holders_are_off() {
+    let settings = read("holders: false").unwrap();
+    assert!(read("").unwrap().holders && !settings.holders && settings.for_pytorch().is_empty());
+    assert_eq!(read(&settings.for_children()), Ok(settings));
+}

@@ -1,6 +1,6 @@
 //! The out-of-memory errors of one device, and whether the job has recovered from the latest.
 
-use crate::diagnose::{CardLedger, Failure, SegmentMap};
+use crate::diagnose::{CardLedger, Failure, SegmentMap, Survey};
 use crate::pool::{Pool, Refusal};
 use crate::track::SiteId;
 
@@ -19,7 +19,6 @@ struct LatestError {
     enough: u64,
     /// Whether the job has recovered.
     is_over: bool,
-    map: SegmentMap,
 }
 
 /// The card's accounting at a refused request. If the card is crowded, this also asks the driver
@@ -39,12 +38,12 @@ pub struct Errors {
     count: u64,
     kept: Vec<Failure>,
     latest: Option<LatestError>,
+    pub(super) survey: Survey,
 }
 
 impl Errors {
-    /// Adds the error of a request from `site`, and draws the map of segments at it.
-    pub(super) fn push(&mut self, failure: Failure, site: SiteId, pool: &Pool) {
-        let map = SegmentMap::of(pool, failure.step, true);
+    /// Adds the error of a request from `site`.
+    pub(super) fn push(&mut self, failure: Failure, site: SiteId) {
         // A job that meets the same error at every step has shown how much work lies between two.
         // Half will do, since block sizes vary with the cache.
         let is_routine = self.kept.last().is_some_and(|last| last.step < failure.step);
@@ -56,7 +55,7 @@ impl Errors {
         }
         self.kept.push(failure);
         self.count += 1;
-        self.latest = Some(LatestError { site, bytes_since: 0, enough, is_over: false, map });
+        self.latest = Some(LatestError { site, bytes_since: 0, enough, is_over: false });
     }
 
     /// Notes a successful allocation, and returns whether it is the first to show a recovery. A job
@@ -88,8 +87,9 @@ impl Errors {
         self.latest.as_ref().filter(|latest| !latest.is_over).and(self.kept.last())
     }
 
-    /// The map of segments at the error that [`Self::fatal`] returns.
+    /// The map of segments at the error that [`Self::fatal`] returns. In a large pool it may be
+    /// that of an error a few calls before.
     pub fn fatal_map(&self) -> Option<&SegmentMap> {
-        self.latest.as_ref().filter(|latest| !latest.is_over).map(|latest| &latest.map)
+        self.latest.as_ref().filter(|latest| !latest.is_over).and(self.survey.map())
     }
 }

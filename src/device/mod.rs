@@ -280,12 +280,15 @@ impl Device {
     ) -> Option<Finding> {
         self.tracking(|History { tracker, errors, holders, watch, .. }, pool| {
             let card = card_at(refusal, pool);
-            let mut failure = Failure::new(pool, card, tracker, refusal, site, starts_late);
+            let survey = &mut errors.survey;
+            survey.refresh(pool, tracker.clock().now().steps + 1);
+            let mut failure =
+                Failure::surveyed(pool, card, tracker, refusal, site, starts_late, survey);
             failure.time = time;
             let reason = failure.findings(tracker, holders).swap_remove(0);
             let if_first = (errors.count() == 0).then_some(SearchReason::Error);
             watch.suspect(failure.suspects().into_iter(), SearchReason::Error, if_first);
-            errors.push(failure, site, pool);
+            errors.push(failure, site);
             tracker.refused();
             watch.announce(News::Grave);
             reason

@@ -5,6 +5,7 @@ use super::causes::{Cause, Evidence, rank};
 use super::finding::{Finding, HolderKind, Holders, Kind, Share, Verdict};
 use super::leaks::Leak;
 use super::stack::Stack;
+use super::survey::Survey;
 use super::thresholds::MIN_STEPS_TO_FILL;
 use super::{fragments, leaks, spike};
 use crate::pool::{Pool, Refusal};
@@ -55,6 +56,19 @@ impl Failure {
         site: SiteId,
         starts_late: bool,
     ) -> Self {
+        Self::surveyed(pool, card, tracker, refusal, site, starts_late, &mut Survey::default())
+    }
+
+    /// As [`Self::new`], with a survey that may be that of an earlier error.
+    pub(crate) fn surveyed(
+        pool: &Pool,
+        card: CardLedger,
+        tracker: &Tracker,
+        refusal: &Refusal,
+        site: SiteId,
+        starts_late: bool,
+        survey: &mut Survey,
+    ) -> Self {
         // Cached memory had only to cover the block; a new segment can be larger than that.
         let available = card.room().saturating_sub(card.reserved());
         let shortfall = refusal.block_size.saturating_sub(available).max(1);
@@ -79,7 +93,8 @@ impl Failure {
             Verdict::Leak | Verdict::Garbage | Verdict::Healthy => None,
             Verdict::Spike => spike,
             Verdict::Fragmentation => {
-                Some(fragments::fragmentation(pool, tracker, refusal, shortfall, &card))
+                let gaps = survey.gaps(pool, card.cached);
+                Some(fragments::fragmentation(pool, tracker, refusal, shortfall, &card, gaps))
             }
             Verdict::StreamCache => Some(fragments::stream_cache(pool, tracker, refusal.stream)),
             Verdict::Pending => Some(fragments::pending(pool, tracker)),

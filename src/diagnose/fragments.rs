@@ -3,35 +3,19 @@
 
 use super::card::CardLedger;
 use super::finding::{Finding, Kind, Verdict};
+use super::survey::{Gapped, Gaps};
 use super::thresholds::NEARLY_FULL;
-use crate::pool::{LARGEST_PAGE, Pool, Refusal, SegmentView, State};
+use crate::pool::{BlockView, Pool, Refusal};
 use crate::track::{Amount, SiteId, Tracker};
 use crate::units::{MIB, count, size};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-/// The sizes of a segment's free blocks.
-fn gaps(segment: &SegmentView) -> impl Iterator<Item = u64> {
-    segment.blocks.iter().filter(|block| block.state == State::Free).map(|block| block.size)
-}
-
-/// Divides each segment's `weight` among the sites of its blocks in `state`, in proportion to their
-/// sizes. `weight` is given the segment and the total size of those blocks.
-fn charge(
-    segments: &[SegmentView],
-    state: State,
-    weight: impl Fn(&SegmentView, u64) -> u64,
-) -> Vec<(SiteId, Amount)> {
+/// Adds the blocks up by site.
+fn by_site(blocks: impl Iterator<Item = BlockView>) -> Vec<(SiteId, Amount)> {
     let mut sites = FxHashMap::<SiteId, Amount>::default();
-    for segment in segments {
-        let blocks = || segment.blocks.iter().filter(|block| block.state == state);
-        let bytes: u64 = blocks().map(|block| block.size).sum();
-        let weight = weight(segment, bytes);
-        for block in blocks().filter(|_| weight > 0) {
-            let amount = sites.entry(SiteId(block.tag.site)).or_default();
-            amount.bytes +=
-                (u128::from(weight) * u128::from(block.size) / u128::from(bytes)) as u64;
-            amount.blocks += 1;
-        }
+    for block in blocks {
+        *sites.entry(SiteId(block.tag.site)).or_default() +=
+            Amount { bytes: block.size, blocks: 1 };
     }
     sites.into_iter().collect()
 }
@@ -44,12 +28,10 @@ pub(super) fn fragmentation(
     refusal: &Refusal,
     shortfall: u64,
     card: &CardLedger,
+    gaps: &Gaps,
 ) -> Finding {
-    let segments: Vec<_> = pool
-        .segments()
-        .filter(|segment| segment.pool.is_none() && gaps(segment).next().is_some())
-        .collect();
-    let pins = charge(&segments, State::Live, |segment, _| gaps(segment).sum());
+    let Gaps { segments, pins, free } = gaps;
+    let pins = pins.iter().map(|(&site, &amount)| (site, amount)).collect();
     let finding = Finding::about(Kind::Problem(Verdict::Fragmentation), pins, tracker);
     let fullness = 100 * card.live / card.room().max(1);
     let cure = if fullness >= NEARLY_FULL {
@@ -59,24 +41,24 @@ pub(super) fn fragmentation(
     } else {
         "Allocate these blocks before the large temporary ones, or free them first.".into()
     };
-    let largest = segments.iter().flat_map(gaps).max().unwrap_or(0);
+    let largest = segments.iter().map(|segment| segment.largest).max().unwrap_or(0);
     Finding {
         summary: format!(
             "{} was asked for. {} is free in pieces of at most {}, in {} pinned by {}.",
             size(refusal.block_size),
-            size(segments.iter().flat_map(gaps).sum()),
+            size(*free),
             size(largest),
             count(segments.len() as u64, "segment"),
             count(finding.blocks, "live block"),
         ),
-        advice: format!("{cure} {}", settings_advice(&segments, pool, shortfall)),
+        advice: format!("{cure} {}", settings_advice(segments, pool, shortfall)),
         ..finding
     }
 }
 
 /// Says whether `max_split_size_mb` or `expandable_segments` would have freed `shortfall` bytes,
 /// going by the gaps in `segments`.
-fn settings_advice(segments: &[SegmentView], pool: &Pool, shortfall: u64) -> String {
+fn settings_advice(segments: &[Gapped], pool: &Pool, shortfall: u64) -> String {
     if pool.policy().paged && pool.has_pages() {
         return "The gaps share their pages with live blocks, so no setting would help.".into();
     }
@@ -84,9 +66,7 @@ fn settings_advice(segments: &[SegmentView], pool: &Pool, shortfall: u64) -> Str
     // segment for the blocks that now sit in them.
     let spared = |setting: u64| -> u64 {
         let pinned = segments.iter().filter(|segment| segment.size >= setting);
-        pinned
-            .map(|segment| gaps(segment).sum::<u64>().saturating_sub(pool.policy().large_segment))
-            .sum()
+        pinned.map(|segment| segment.free.saturating_sub(pool.policy().large_segment)).sum()
     };
     let mut settings = (5..24)
         .rev()
@@ -98,11 +78,7 @@ fn settings_advice(segments: &[SegmentView], pool: &Pool, shortfall: u64) -> Str
         }
         None => "max_split_size_mb would not help.".into(),
     };
-    let whole_pages = |segment: &SegmentView| -> u64 {
-        // A gap may straddle a page at each end.
-        gaps(segment).map(|gap| (gap / LARGEST_PAGE).saturating_sub(1) * LARGEST_PAGE).sum()
-    };
-    let expand = if segments.iter().map(whole_pages).sum::<u64>() >= shortfall {
+    let expand = if segments.iter().map(|it| it.whole_pages).sum::<u64>() >= shortfall {
         "expandable_segments:True would free enough pages."
     } else {
         "The gaps are too small for expandable_segments to help."
@@ -112,14 +88,9 @@ fn settings_advice(segments: &[SegmentView], pool: &Pool, shortfall: u64) -> Str
 
 /// The finding for free bytes of the shared cache that only streams other than `stream` may use.
 pub(super) fn stream_cache(pool: &Pool, tracker: &Tracker, stream: u64) -> Finding {
-    let is_stranded = |segment: &SegmentView| {
-        segment.pool.is_none() && segment.stream != stream && gaps(segment).next().is_some()
-    };
-    let segments: Vec<_> = pool.segments().filter(is_stranded).collect();
-    let mut streams: Vec<_> = segments.iter().map(|segment| segment.stream).collect();
-    streams.sort_unstable();
-    streams.dedup();
-    let sites = charge(&segments, State::Free, |_, bytes| bytes);
+    let stranded = || pool.cached_blocks().filter(|&(on, _)| on != stream);
+    let streams: FxHashSet<_> = stranded().map(|(on, _)| on).collect();
+    let sites = by_site(stranded().map(|(_, block)| block));
     let finding = Finding::about(Kind::Problem(Verdict::StreamCache), sites, tracker);
     Finding {
         summary: format!("{} of cache sits idle on {}, and no other stream can use it.", size(finding.bytes), count(streams.len() as u64, "other stream")),
@@ -148,8 +119,7 @@ pub fn stranded(pool: &Pool, tracker: &Tracker, card: &CardLedger) -> Vec<Findin
 
 /// The finding for freed blocks that wait for other streams.
 pub(super) fn pending(pool: &Pool, tracker: &Tracker) -> Finding {
-    let segments: Vec<_> = pool.segments().collect();
-    let sites = charge(&segments, State::Pending, |_, bytes| bytes);
+    let sites = by_site(pool.pending_blocks());
     let finding = Finding::about(Kind::Problem(Verdict::Pending), sites, tracker);
     Finding {
         summary: format!("{} in {} is freed, but waits for other streams because of record_stream.", size(finding.bytes), count(finding.blocks, "block")),

@@ -14,6 +14,7 @@ mod map;
 mod rise;
 mod spike;
 mod stack;
+mod survey;
 mod survivors;
 mod thresholds;
 
@@ -29,5 +30,6 @@ pub use leaks::{Leak, groups, leak_findings, leaks};
 pub use map::{MappedSegment, SegmentMap, Stretch};
 pub use spike::spike_finding;
 pub use stack::{Line, Stack};
+pub(crate) use survey::Survey;
 pub use survivors::survivors;
 pub use thresholds::MIN_STEPS;

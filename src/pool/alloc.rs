@@ -156,7 +156,7 @@ impl Pool {
             id
         } else {
             let free = FreeIndex::default();
-            self.bins.push(Bin { key, free });
+            self.bins.push(Bin { key, free, active: 0 });
             self.bins.len() as u32 - 1
         }
     }
@@ -170,7 +170,7 @@ impl Pool {
         {
             return Some(id);
         }
-        let Bin { key, free } = &mut self.bins[bin as usize];
+        let Bin { key, free, .. } = &mut self.bins[bin as usize];
         free.take_best_fit(size, |found| key.paged || self.policy.may_serve(size, found))
     }
 

@@ -119,6 +119,8 @@ struct BinKey {
 struct Bin {
     key: BinKey,
     free: FreeIndex,
+    /// How many of its blocks are live or pending.
+    active: i64,
 }
 
 /// A callback that tracks which device owns which addresses. It gets a device, the start of a

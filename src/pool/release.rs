@@ -1,6 +1,7 @@
 //! Choosing which idle segments go back to the driver.
 
 use super::block::BlockId;
+use super::policy::SMALL_LIMIT;
 use super::{BinKey, JobEvent, Pool, PoolId};
 use crate::driver::DriverError;
 
@@ -86,12 +87,14 @@ impl Pool {
 
     /// The wholly free segments of the bins that `wanted` accepts, in address order.
     pub(super) fn idle_segments(&self, wanted: impl Fn(&BinKey) -> bool) -> Vec<BlockId> {
-        let is_idle = |id: &BlockId| {
-            let block = &self.blocks[*id];
-            block.state == super::State::Free
-                && !block.is_split()
-                && wanted(&self.bins[block.bin as usize].key)
-        };
-        self.segments.values().copied().filter(is_idle).collect()
+        let mut idle = Vec::new();
+        for bin in self.bins.iter().filter(|bin| !bin.key.paged && wanted(&bin.key)) {
+            // Every segment is larger than a small block.
+            bin.free.each_from(SMALL_LIMIT, |id| {
+                idle.extend((!self.blocks[id].is_split()).then_some(id))
+            });
+        }
+        idle.sort_unstable_by_key(|&id| self.blocks[id].address);
+        idle
     }
 }

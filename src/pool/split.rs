@@ -29,7 +29,7 @@ impl Pool {
         self.count_gaps(key, gaps, gap_after as i64 - gap_before as i64);
         self.live.insert(address, id);
         self.count_live(key.small, size, 1);
-        self.count_active(key, size, requested, 1);
+        self.count_active(self.blocks[id].bin, size, requested, 1);
         self.notify_block(Action::Allocate, id);
         Allocation::new(address, size, requested, tag)
     }
@@ -54,7 +54,7 @@ impl Pool {
         self.notify_block(Action::FreeCompleted, id);
         let (key, block) = (self.key_of(id), &self.blocks[id]);
         let is_alone = !block.is_split();
-        self.count_active(key, block.size, block.requested, -1);
+        self.count_active(block.bin, block.size, block.requested, -1);
         if !(key.paged && is_alone && self.return_backing(id)) {
             self.merge_and_index(id, key);
         }
@@ -117,9 +117,11 @@ impl Pool {
 
     /// As `count_live`, for the counters that include pending blocks.
     #[inline(always)]
-    fn count_active(&mut self, key: BinKey, size: u64, requested: u64, sign: i64) {
-        let small = key.small;
-        if key.paged {
+    fn count_active(&mut self, bin: u32, size: u64, requested: u64, sign: i64) {
+        let bin = &mut self.bins[bin as usize];
+        bin.active += sign;
+        let BinKey { small, paged, .. } = bin.key;
+        if paged {
             self.heap.count_active(sign * size as i64);
         }
         self.stats.active.add(small, sign);

@@ -92,6 +92,20 @@ impl Pool {
         })
     }
 
+    /// The free blocks of the shared cache, each with the stream that it serves.
+    pub(crate) fn cached_blocks(&self) -> impl Iterator<Item = (u64, BlockView)> {
+        let shared = self.bins.iter().filter(|bin| bin.key.pool.is_none() && !bin.free.is_empty());
+        shared.flat_map(|bin| {
+            bin.free.ascending().map(|it| (bin.key.stream, (&self.blocks[it.block]).into()))
+        })
+    }
+
+    /// The freed blocks that wait for other streams, in no order.
+    pub(crate) fn pending_blocks(&self) -> impl Iterator<Item = BlockView> {
+        let shared = self.waiting.shared().map(|id| &self.blocks[id]);
+        shared.filter(|block| block.state == State::Pending).map(BlockView::from)
+    }
+
     /// Every segment, in address order. In the heap, a segment is a stretch of one stream's blocks
     /// with memory behind them.
     pub fn segments(&self) -> impl Iterator<Item = SegmentView> {

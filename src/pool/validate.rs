@@ -96,14 +96,22 @@ impl Pool {
         Ok(())
     }
 
-    /// Checks that each bin's index lists exactly its free blocks, in order.
+    /// Checks that each bin's index lists exactly its free blocks, in order, and that it counts the
+    /// active ones.
     fn validate_indexes(&self) -> Result<(), String> {
         let mut free = vec![Vec::new(); self.bins.len()];
+        let mut active = vec![0; self.bins.len()];
         for (id, block) in self.first_blocks().flat_map(|first| self.blocks.chain(first)) {
             if block.state == State::Free {
                 free[block.bin as usize].push(entry(id, block));
             }
+            active[block.bin as usize] +=
+                i64::from(matches!(block.state, State::Live | State::Pending));
         }
+        require!(
+            self.bins.iter().map(|bin| bin.active).eq(active),
+            "a bin miscounts its active blocks"
+        );
         for (bin, mut free) in self.bins.iter().zip(free) {
             free.sort();
             require!(

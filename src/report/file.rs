@@ -3,6 +3,7 @@
 //! Ranks on several hosts arrive at one folder for their run through the file system alone.
 
 use super::{Process, Report};
+use crate::util::os::KeptFile;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -20,14 +21,16 @@ pub fn write(report: &Report, run_folder: &Path) -> io::Result<PathBuf> {
 /// Writes the report to a temporary file in `folder`, and renames that over any earlier report.
 pub(super) fn replace(report: &Report, folder: &Path) -> io::Result<PathBuf> {
     let (partial, path) = (folder.join(".report.partial"), folder.join(FILE_NAME));
-    let fill = |mut file: fs::File| {
+    let fill = |mut file: KeptFile| {
         file.write_all(&serde_json::to_vec_pretty(report)?)?;
         // A network file system may report a full disk only at the sync. Some others cannot sync.
         let cannot = [io::ErrorKind::InvalidInput, io::ErrorKind::Unsupported];
-        file.sync_data()
+        file.get()?
+            .sync_data()
             .or_else(|error| if cannot.contains(&error.kind()) { Ok(()) } else { Err(error) })
     };
     fs::File::create(&partial)
+        .and_then(KeptFile::new)
         .and_then(fill)
         .and_then(|()| fs::rename(&partial, &path))
         .inspect_err(|_| _ = fs::remove_file(&partial))?;

@@ -60,7 +60,7 @@ impl FileId {
     }
 }
 
-/// A file that stays open while the job runs. A job may close every descriptor, as a daemon does,
+/// A file that is open while the job runs. A job may close every descriptor, as a daemon does,
 /// and get the number again for a file of its own. So each use first checks whose it is.
 pub struct KeptFile {
     file: ManuallyDrop<File>,

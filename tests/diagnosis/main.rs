@@ -4,6 +4,7 @@ mod generated;
 #[path = "../common/job.rs"]
 mod job;
 mod ranking;
+mod searching;
 
 use job::{At, Job, line};
 use vramscope::diagnose::{Holder, HolderKind, Verdict};

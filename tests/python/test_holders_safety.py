@@ -1,9 +1,6 @@
-"""The holder search disturbs nothing, and keeps to its budget."""
+"""The holder search runs none of the job's code, changes no evidence, and keeps to its budget."""
 
 import gc
-import sys
-import threading
-import traceback
 import warnings
 import weakref
 
@@ -12,77 +9,11 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from holding import AMPLE, REGISTRY, Site, collector_off, make_garbage, weight
+from holding import AMPLE, Site, collector_off, make_garbage, weight
 from vramscope._holders import Group, _walk, search
-from vramscope._hooks import _search
 from vramscope._versions import SEES_PACKED_TENSORS
 
 pytestmark = pytest.mark.usefixtures(collector_off.__name__)
-
-
-def test_an_enabled_collector_does_not_run_and_stays_enabled():
-    site, runs = Site(), []
-    REGISTRY["all"] = site.many()
-    groups = [site.group]
-
-    def note_run(*_):
-        stack = traceback.walk_stack(sys._getframe())
-        runs.append(any("/_holders/" in frame.f_code.co_filename for frame, _ in stack))
-
-    gc.collect(0)
-    gc.enable()
-    gc.callbacks.append(note_run)
-    try:
-        search(groups, AMPLE)
-    finally:
-        gc.callbacks.remove(note_run)
-    assert gc.isenabled()
-    assert not any(runs)
-
-
-def test_other_threads_cannot_drop_tensors_under_a_search(monkeypatch):
-    turns, seen, done, usual = [], [], threading.Event(), sys.getswitchinterval()
-
-    def work():
-        while not done.wait(0.001):
-            turns.append(None)
-
-    def look():
-        seen.append(len(turns))
-        for _ in range(3_000_000):
-            pass
-        seen.append(len(turns))
-
-    monkeypatch.setattr(_search, "find_holders", look)
-    monkeypatch.setattr(_search, "_SHORT_PAUSE", AMPLE)
-    monkeypatch.setattr(_search, "_LONGEST_PAUSE", AMPLE)
-    other = threading.Thread(target=work)
-    other.start()
-    _search.search()
-    done.set()
-    other.join()
-    assert seen[0] == seen[1]
-    assert sys.getswitchinterval() == usual
-
-
-def test_a_busy_thread_is_not_handed_the_gil_for_the_long_pause():
-    done, intervals = [], []
-
-    def spin():
-        while not done:
-            pass
-
-    busy, usual = threading.Thread(target=spin), sys.getswitchinterval()
-    # The thread has twice this long to be scheduled.
-    sys.setswitchinterval(0.05)
-    busy.start()
-    try:
-        _search.between_passes(lambda: intervals.append(sys.getswitchinterval()))
-    finally:
-        done.append(None)
-        busy.join()
-        sys.setswitchinterval(usual)
-    assert intervals == [pytest.approx(_search._SHORT_PAUSE, rel=0.01)]
 
 
 def test_nothing_is_kept_alive():
@@ -198,29 +129,6 @@ def test_tensors_are_not_changed():
     assert torch.autograd._get_sequence_nr() > nodes_made
 
 
-def test_containers_may_change_meanwhile():
-    site, stop, failures = Site(), threading.Event(), []
-    kept = dict(enumerate(site.many(50)))
-
-    def churn():
-        try:
-            while not stop.is_set():
-                kept["loss"] = tuple(weight().exp() for _ in range(30))
-                sum(kept.pop("loss")).sum().backward()
-        except Exception as error:
-            failures.append(error)
-
-    thread = threading.Thread(target=churn)
-    thread.start()
-    try:
-        holder, _ = search([site.group, Group([1], False)], AMPLE)
-    finally:
-        stop.set()
-        thread.join()
-    assert holder.path.startswith("kept, a dict of 5")
-    assert failures == []
-
-
 def test_a_huge_list_is_sampled(monkeypatch):
     monkeypatch.setattr(_walk, "SAMPLE", 500)
     monkeypatch.setattr(_walk, "MAX_OBJECTS", 40_000)
@@ -251,6 +159,7 @@ def test_a_spent_budget_is_unknown_and_not_an_autograd_cycle(monkeypatch):
     assert len(site.holder().path) < 200
     monkeypatch.setattr(_walk, "MAX_OBJECTS", 1000)
     assert site.holder()[:2] == ("unknown", "the search ran out of time or space")
+    assert (site.holder().basis, site.holder(scale=1000).basis) == ("unfinished", "found")
 
 
 def test_garbage_is_found_beside_more_data_than_can_be_visited(monkeypatch):

@@ -28,10 +28,9 @@ pub fn signal(signal: Signal) {
 /// Unlocks a device, then acts on the alerts that its latest calls raised.
 #[inline]
 fn unlock(mut device: MutexGuard<'_, Device>) {
-    let alerts = device.take_alerts();
-    drop(device);
-    if let Some(alerts) = alerts {
-        act(alerts);
+    match device.take_alerts() {
+        Some(alerts) => act(device, alerts),
+        None => drop(device),
     }
     if search::peek_is_due() {
         search::peek();
@@ -39,12 +38,15 @@ fn unlock(mut device: MutexGuard<'_, Device>) {
 }
 
 #[cold]
-fn act(alerts: Alerts) {
+fn act(mut device: MutexGuard<'_, Device>, alerts: Alerts) {
+    let index = device.name.index() as i32;
+    let reason = alerts.wants_holders.then(|| device.take_search_reason()).flatten();
+    drop(device);
     if alerts.news.is_some() {
         engine::read_rank();
     }
     engine::pass_on(&alerts);
-    if alerts.wants_holders {
-        search::request();
+    if let Some(reason) = reason {
+        search::request(index, reason);
     }
 }

@@ -9,7 +9,7 @@ use super::inside::{Pulse, SILENT_TICKS, Setup, TICK, exists, live};
 use super::mailbox::{Mailbox, Stage};
 use std::ffi::{c_int, c_void};
 use std::io;
-use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
+use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 use vramscope::units::GIB;
 use vramscope::util::host_memory::{HostMemory, figure};
@@ -64,16 +64,18 @@ pub fn own_figure(name: &str) -> u64 {
     figure(&std::fs::read_to_string("/proc/self/status").unwrap_or_default(), name).unwrap_or(0)
 }
 
-/// The latest orphan that was seen to finish, or 0.
-static LAST_ORPHAN: AtomicI32 = AtomicI32::new(0);
+/// The process ids of the latest orphans, as a ring, and how many there have been. No more zombies
+/// than this are ever left, and a first process that is only slow to reap has time to do so.
+static ORPHANS: [AtomicI32; 8] = [const { AtomicI32::new(0) }; 8];
+static ORPHANED: AtomicUsize = AtomicUsize::new(0);
 
 /// Whether an orphan would trouble anyone. The job would adopt it if it is a container's first
 /// process or a subreaper, its launcher might, and some first processes leave it a zombie. Then the
 /// copy is the job's child instead, of a kind that `wait` passes over and that sends no signal.
 fn must_be_child() -> bool {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", LAST_ORPHAN.load(SeqCst)));
-    let is_zombie =
-        status.is_ok_and(|it| it.contains("(zombie)") && figure(&it, "Threads:") == Some(1));
+    let oldest = ORPHANS[ORPHANED.load(SeqCst) % ORPHANS.len()].load(SeqCst);
+    let status = std::fs::read_to_string(format!("/proc/{oldest}/status"));
+    let is_zombie = status.is_ok_and(|status| status.contains("(zombie)"));
     let mut is_subreaper: c_int = 0;
     // SAFETY: the kernel writes one `int`.
     unsafe { libc::prctl(libc::PR_GET_CHILD_SUBREAPER, &mut is_subreaper) };
@@ -190,7 +192,7 @@ impl Drop for Copy {
             unsafe { libc::kill(self.pid, libc::SIGKILL) };
             reap(self.pid);
         } else {
-            LAST_ORPHAN.store(self.pid, SeqCst);
+            ORPHANS[ORPHANED.fetch_add(1, SeqCst) % ORPHANS.len()].store(self.pid, SeqCst);
         }
     }
 }

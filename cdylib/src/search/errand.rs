@@ -8,6 +8,7 @@ use crate::engine::{self, reentry};
 use crate::frames::interpreter;
 use crate::sync::{Condvar, Mutex, lock, spawn};
 use pyo3::prelude::*;
+use std::cell::Cell;
 use std::sync::{LazyLock, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 use vramscope::device::Device;
@@ -46,21 +47,26 @@ pub struct Ticket {
     issued: Instant,
     /// Whether its time counts against the budget, as it does unless the job asked for the search.
     is_charged: bool,
-    is_answered: bool,
+    /// Whether it came after searches had stopped, as from an exit handler of the job's.
+    is_late: bool,
+    is_answered: Cell<bool>,
 }
 
 impl Ticket {
-    /// Counts a new copy, unless the job is ending.
-    pub fn issue(searches: &mut Searches, is_charged: bool) -> Option<Self> {
-        (!searches.is_stopped).then(|| {
-            searches.budget.running += 1;
-            searches.unanswered += 1;
-            Self { issued: Instant::now(), is_charged, is_answered: false }
-        })
+    /// Counts a new copy.
+    pub fn issue(searches: &mut Searches, is_charged: bool) -> Self {
+        searches.budget.running += 1;
+        searches.unanswered += 1;
+        let is_late = searches.is_stopped;
+        Self { issued: Instant::now(), is_charged, is_late, is_answered: Cell::new(false) }
     }
 
-    fn note_answer(&mut self) {
-        if !std::mem::replace(&mut self.is_answered, true) {
+    fn is_wanted(&self) -> bool {
+        self.is_late || !lock(&SEARCHES).is_stopped
+    }
+
+    fn note_answer(&self) {
+        if !self.is_answered.replace(true) {
             lock(&SEARCHES).unanswered -= 1;
             CHANGED.notify_all();
         }
@@ -126,9 +132,7 @@ fn take_patiently(
 ) -> Result<Copy, Fault> {
     for _ in 0..TRIES {
         match take(ticket, room, &work) {
-            Err(Fault::Busy) if !lock(&SEARCHES).is_stopped => {
-                py.detach(|| std::thread::sleep(REST))
-            }
+            Err(Fault::Busy) if ticket.is_wanted() => py.detach(|| std::thread::sleep(REST)),
             copy => return copy,
         }
     }
@@ -139,7 +143,7 @@ fn take_patiently(
 /// may be held. A thread of ours passes `on_news` each message, and the fault if there is one. The
 /// channel that is returned closes after that.
 pub fn run(
-    mut ticket: Ticket,
+    ticket: Ticket,
     room: u32,
     work: impl Work,
     mut on_news: impl FnMut(Result<&[u8], Fault>) + Send + 'static,
@@ -163,7 +167,7 @@ pub fn run(
         let followed = copy
             .as_ref()
             .map_err(Fault::clone)
-            .and_then(|copy| copy.follow(|| !lock(&SEARCHES).is_stopped, on_message));
+            .and_then(|copy| copy.follow(|| ticket.is_wanted(), on_message));
         followed.unwrap_or_else(|fault| on_news(Err(fault)));
         ticket.note_answer();
         drop((on_news, running, copy, ticket));

@@ -2,10 +2,9 @@
 
 use super::copy::Fault;
 use super::mailbox::Mailbox;
-use crate::engine;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
-use vramscope::device::Device;
+use vramscope::device::{Device, SearchReason};
 use vramscope::diagnose::{Holder, HolderKind};
 use vramscope::guard::{Claims, Group};
 use vramscope::track::SiteId;
@@ -27,7 +26,7 @@ pub enum Subject {
 /// Where a group's holder is kept: on which device, and in which scope if not with the job's sites.
 type Target = (i32, Option<u64>, Group);
 /// A holder as it crosses from the copy: its kind, its path and the advice.
-type Answer = (Target, [String; 3]);
+pub type Answer = (Target, [String; 3]);
 
 /// One group of blocks.
 pub struct Question {
@@ -98,38 +97,35 @@ impl Subject {
         Ok(())
     }
 
-    /// Records in the job that the holders are unknown, and why.
-    pub fn give_up(&self, fault: &Fault) {
-        for (index, mut device) in
-            (0..).map_while(|index| Some((index, engine::device(index).ok()?)))
-        {
-            match self {
-                Self::Suspects => device.note_unsearched(&fault.to_string()),
-                Self::Growing => {}
-                Self::Leaked(id, _) => {
-                    for Question { target: (.., group), .. } in self.questions(index, &mut device) {
-                        device.set_scope_holder(*id, group, Holder::unknown(&fault.to_string()));
-                    }
+    /// Records in the job that the holders on one device are unknown, and why.
+    pub fn give_up(&self, index: i32, device: &mut Device, fault: &Fault) {
+        match self {
+            Self::Suspects => device.note_unsearched(&fault.to_string()),
+            Self::Growing => {}
+            Self::Leaked(id, _) => {
+                for Question { target: (.., group), .. } in self.questions(index, device) {
+                    device.set_scope_holder(*id, group, Holder::unknown(&fault.to_string()));
                 }
             }
+        }
+        // The next copy is likely to be luckier in these.
+        if matches!(fault, Fault::Busy | Fault::Stuck) {
+            device.postpone_search(SearchReason::Grown);
         }
     }
 }
 
-/// Records a copy's answers in the job. A kind that is not known becomes `Unknown`.
-pub fn record(message: &[u8]) {
-    let answers: Vec<Answer> = serde_json::from_slice(message).unwrap_or_default();
-    for index in 0..engine::device_count() {
-        let Ok(mut device) = engine::device(index) else { continue };
-        let mut of_sites = Vec::new();
-        for ((_, scope, group), words) in answers.iter().filter(|((on, ..), _)| *on == index) {
-            let [kind, path, advice] = words.clone();
-            let kind = serde_json::from_value(kind.into()).unwrap_or(HolderKind::Unknown);
-            match scope {
-                Some(id) => device.set_scope_holder(*id, *group, Holder { kind, path, advice }),
-                None => of_sites.push((SiteId(group.1), Holder { kind, path, advice })),
-            }
+/// Records in the job the answers that are about one device. A kind that is not known becomes
+/// `Unknown`.
+pub fn record(index: i32, device: &mut Device, answers: &[Answer]) {
+    let mut of_sites = Vec::new();
+    for ((_, scope, group), words) in answers.iter().filter(|((on, ..), _)| *on == index) {
+        let [kind, path, advice] = words.clone();
+        let kind = serde_json::from_value(kind.into()).unwrap_or(HolderKind::Unknown);
+        match scope {
+            Some(id) => device.set_scope_holder(*id, *group, Holder { kind, path, advice }),
+            None => of_sites.push((SiteId(group.1), Holder { kind, path, advice })),
         }
-        device.end_search(of_sites);
     }
+    device.end_search(of_sites);
 }

@@ -27,6 +27,7 @@ use crate::engine;
 use crate::sync::lock;
 use budget::Delay;
 use errand::{Devices, Ticket};
+use holders::Answer;
 use mailbox::Mailbox;
 use pyo3::prelude::*;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -58,7 +59,8 @@ pub fn start(find: Bound<'_, PyAny>) -> PyResult<()> {
 }
 
 fn is_on() -> bool {
-    FIND.get().is_some() && engine::settings().is_some_and(|settings| settings.holders)
+    let is_wanted = FIND.get().is_some() && engine::settings().is_some_and(|it| it.holders);
+    is_wanted && !lock(&SEARCHES).is_stopped
 }
 
 /// Starts a search of `subject`. The channel closes when it has ended.
@@ -70,36 +72,24 @@ fn search(ticket: Ticket, subject: Subject, find: Arc<Py<PyAny>>) -> Receiver<()
         asked.answer(&Vec::from_iter(questions), find.bind(py), mailbox)
     };
     errand::run(ticket, holders::ROOM, work, move |news| {
-        match news {
-            Ok(message) => holders::record(message),
-            Err(fault) => {
-                subject.give_up(&fault);
-                // The next copy is likely to be luckier in these.
-                if matches!(fault, Fault::Busy | Fault::Stuck) {
-                    postpone(SearchReason::Grown);
-                }
+        let news = news.map(|it| serde_json::from_slice::<Vec<Answer>>(it).unwrap_or_default());
+        for index in 0..engine::device_count() {
+            let Ok(mut device) = engine::device(index) else { continue };
+            match &news {
+                Ok(answers) => holders::record(index, &mut device, answers),
+                Err(fault) => subject.give_up(index, &mut device, fault),
             }
+            let alerts = device.take_alerts();
+            drop(device);
+            alerts.inspect(engine::pass_on);
         }
-        let alerts = Vec::from_iter(engine::each_device().filter_map(|mut it| it.take_alerts()));
-        alerts.iter().for_each(engine::pass_on);
     })
 }
 
-fn postpone(reason: SearchReason) {
-    engine::each_device().for_each(|mut device| device.postpone_search(reason));
-}
-
-fn take_reason() -> Option<SearchReason> {
-    engine::each_device().filter_map(|mut device| device.take_search_reason()).max()
-}
-
-/// Starts the search that the devices want, or puts it off if the job cannot afford it yet. No lock
-/// may be held.
-pub fn request() {
-    let (Some((find, started)), Some(reason)) = (FIND.get(), take_reason()) else { return };
-    if !is_on() {
-        return;
-    }
+/// Starts the search that a device wants, or puts it off if the job cannot afford it yet. No lock
+/// may be held. It waits for no other device's, since that one may be waiting for this thread.
+pub fn request(device: i32, reason: SearchReason) {
+    let Some((find, started)) = FIND.get().filter(|_| is_on()) else { return };
     let admit = |resident: Option<u64>| {
         let mut searches = lock(&SEARCHES);
         searches.budget.resident = resident.unwrap_or(searches.budget.resident);
@@ -109,13 +99,13 @@ pub fn request() {
     let admitted =
         admit(None).map(drop).and_then(|()| admit(Some(copy::own_figure("RssAnon:") << 10)));
     match admitted.map(|mut searches| Ticket::issue(&mut searches, true)) {
-        Ok(ticket) => drop(ticket.map(|ticket| search(ticket, Subject::Suspects, find.clone()))),
+        Ok(ticket) => drop(search(ticket, Subject::Suspects, find.clone())),
         Err(delay) => {
+            let Ok(mut device) = engine::device(device) else { return };
             if delay == Delay::Costly && reason > SearchReason::Grown {
-                let why = "a search would cost this job too much time";
-                engine::each_device().for_each(|mut device| device.note_unsearched(why));
+                device.note_unsearched("a search would cost this job too much time");
             }
-            postpone(reason);
+            device.postpone_search(reason);
         }
     }
 }
@@ -138,14 +128,16 @@ pub fn peek() {
     let Some((find, _)) = FIND.get().filter(|_| PEEK_IS_DUE.swap(false, Relaxed) && is_on()) else {
         return;
     };
-    let Some(ticket) = Ticket::issue(&mut lock(&SEARCHES), false) else { return };
+    let ticket = Ticket::issue(&mut lock(&SEARCHES), false);
     let _ = search(ticket, Subject::Growing, find.clone()).recv_timeout(WAIT_FOR_PEEK);
 }
 
 /// Waits without the GIL until `is_over`, which may wait for as long as it is given. The job's
 /// signal handlers run meanwhile, and an exception of theirs ends the wait.
 fn wait(py: Python<'_>, mut is_over: impl FnMut(Duration) -> bool + Send) -> PyResult<()> {
-    while !py.detach(|| is_over(SLICE)) {
+    // A handler may fork, and its child has no search to wait for.
+    let job = std::process::id();
+    while std::process::id() == job && !py.detach(|| is_over(SLICE)) {
         py.check_signals()?;
     }
     Ok(())
@@ -165,7 +157,7 @@ pub fn wait_for_answers(py: Python<'_>) -> PyResult<()> {
 
 /// Starts a search that the budget does not cover, with `find` in place of the usual function.
 fn search_uncharged(subject: Subject, find: Py<PyAny>) -> Option<Receiver<()>> {
-    let ticket = is_on().then(|| Ticket::issue(&mut lock(&SEARCHES), false))??;
+    let ticket = is_on().then(|| Ticket::issue(&mut lock(&SEARCHES), false))?;
     Some(search(ticket, subject, Arc::new(find)))
 }
 
@@ -176,9 +168,7 @@ pub fn search_now(py: Python<'_>, subject: Subject, find: Py<PyAny>) -> PyResult
 
 /// Calls `work` in a copy, and returns the bytes that it returns, of which there may be `room`.
 pub fn call(py: Python<'_>, work: Py<PyAny>, room: u32) -> PyResult<Result<Vec<u8>, Fault>> {
-    let Some(ticket) = Ticket::issue(&mut lock(&SEARCHES), false) else {
-        return Ok(Err(Fault::Cancelled));
-    };
+    let ticket = Ticket::issue(&mut lock(&SEARCHES), false);
     let work = move |py: Python<'_>, _: Devices<'_>, mailbox: &Mailbox| {
         mailbox.post(work.bind(py).call0()?.extract()?);
         Ok(())
@@ -192,7 +182,8 @@ pub fn call(py: Python<'_>, work: Py<PyAny>, room: u32) -> PyResult<Result<Vec<u
 /// Ends all searching, because the interpreter is about to shut down. It first searches with `find`
 /// for new suspects whose search was put off, and waits briefly for every answer.
 pub fn stop(py: Python<'_>, find: Option<Py<PyAny>>) -> PyResult<()> {
-    if let Some(find) = find.filter(|_| take_reason() > Some(SearchReason::Grown)) {
+    let owed = engine::each_device().filter_map(|mut device| device.take_search_reason()).max();
+    if let Some(find) = find.filter(|_| owed > Some(SearchReason::Grown)) {
         search_uncharged(Subject::Suspects, find);
     }
     let waited = wait_for_answers(py);

@@ -7,7 +7,6 @@
 //! depends on the waiter is a deadlock.
 
 use crate::driver::{DriverError, Event, PER_THREAD_STREAM, Stream};
-use crate::pool::block::State;
 use crate::pool::{BinKey, Pool};
 use rustc_hash::FxHashSet;
 
@@ -122,19 +121,16 @@ impl Pool {
         if self.heap.fences.streams.is_empty() {
             return Ok(());
         }
-        let (mut in_use, mut unsettled) = (vec![false; self.bins.len()], Vec::new());
-        for (id, block) in self.first_blocks().flat_map(|first| self.blocks.chain(first)) {
-            match (block.state, self.key_of(id)) {
-                (State::Hole, _) => {}
-                (State::Free, BinKey { paged: true, stream, .. }) => unsettled
-                    .extend((!self.heap.fences.has_passed(block.idle_since)).then_some(stream)),
-                _ => in_use[block.bin as usize] = true,
-            }
+        let in_use =
+            self.bins.iter().filter(|bin| bin.active > 0 || !bin.key.paged && !bin.free.is_empty());
+        let busy: FxHashSet<_> = in_use.map(|bin| bin.key.stream).chain([0]).collect();
+        let mut is_settled = true;
+        for bin in self.bins.iter().filter(|bin| !busy.contains(&bin.key.stream)) {
+            bin.free.each_from(0, |id| {
+                is_settled &= self.heap.fences.has_passed(self.blocks[id].idle_since)
+            });
         }
-        let bins = self.bins.iter().zip(in_use).filter(|(_, in_use)| *in_use);
-        let mut busy: FxHashSet<_> = bins.map(|(bin, _)| bin.key.stream).collect();
-        busy.insert(0);
-        if unsettled.iter().any(|stream| !busy.contains(stream)) {
+        if !is_settled {
             self.settle_all()?;
         }
         self.heap.fences.streams.retain(|stream| busy.contains(stream));

@@ -7,8 +7,6 @@ import torch
 from forking import MIB, PAGED, Scenarios, block, run_each
 from torch import cuda
 
-from vramscope._hooks._search import undisturbed
-
 scenario = Scenarios()
 
 
@@ -142,8 +140,7 @@ def threads_keep_their_own_bytes():
     for thread in threads:
         thread.join()
     assert (wrong, len(finished)) == ([], 4)
-    # A holder search that is under way keeps what the threads have dropped.
-    assert not undisturbed(lambda: any(map(cuda.memory_allocated, range(cuda.device_count()))))
+    assert not any(map(cuda.memory_allocated, range(cuda.device_count())))
 
 
 @scenario

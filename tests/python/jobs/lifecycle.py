@@ -9,7 +9,6 @@ import queue
 import random
 import sys
 import threading
-import time
 import trace
 import tracemalloc
 import weakref
@@ -88,12 +87,8 @@ def freed_by_finalizers_and_the_collector():
 
     gc.set_threshold(1, 1, 1000)
     on_threads(*[lambda: [bool(Cycle()) for _ in range(300)]] * 3)
-    # A holder search on another thread keeps the garbage until it ends. That thread can also be
-    # inside a collection of its own, and then this one does nothing.
-    deadline = time.monotonic() + 60
-    while gc.collect() or len(finalized) < 900:
-        assert time.monotonic() < deadline, len(finalized)
-        time.sleep(0.01)
+    gc.collect()
+    assert len(finalized) == 900
 
 
 @scenario

@@ -1,7 +1,6 @@
 """Runs cells in a Jupyter kernel, waits for output on both streams, and shuts the kernel down."""
 
 import json
-import os
 
 from jupyter_client import KernelManager
 
@@ -27,10 +26,10 @@ with torch.no_grad():
 ]
 written = {"stdout": "", "stderr": ""}
 
-# A kernel that sees this variable leaves the output of native code out of the notebook.
-os.environ.pop("PYTEST_CURRENT_TEST", None)
+# Like some hosted kernels, this one leaves what is written to descriptor 2 out of the notebook.
+OPTIONS = ["--HistoryManager.enabled=False", "--IPKernelApp.capture_fd_output=False"]
 kernel = KernelManager(transport="ipc", shutdown_wait_time=300)
-kernel.start_kernel(extra_arguments=["--HistoryManager.enabled=False"])
+kernel.start_kernel(extra_arguments=OPTIONS)
 client = kernel.client()
 try:
     client.start_channels()
@@ -38,7 +37,7 @@ try:
     for cell in CELLS:
         reply = client.execute(cell, reply=True)["content"]
         assert reply["status"] == "ok", reply
-    while not all(written.values()):
+    while not (written["stdout"] and "Held" in written["stderr"]):
         message = client.get_iopub_msg(timeout=120)
         if message["msg_type"] == "stream":
             written[message["content"]["name"]] += message["content"]["text"]
