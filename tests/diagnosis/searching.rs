@@ -87,7 +87,7 @@ fn shares_of_a_day(reason: vramscope::device::SearchReason, resident: u64) -> [f
 fn searches_keep_to_their_share_however_often_they_are_asked_for() {
     for (reason, resident) in [(Grown, GIB), (Unsearched, 200 * GIB), (Error, 20 * GIB)] {
         let [paused, searched] = shares_of_a_day(reason, resident);
-        assert!(0.0 < paused && paused < 0.003 && searched < 0.011, "{paused} {searched}");
+        assert!(0.0 < paused && paused < 0.0045 && searched < 0.011, "{paused} {searched}");
     }
 }
 
@@ -96,7 +96,7 @@ fn a_large_job_waits_for_its_first_search_unless_it_is_failing() {
     let (budget, minute) =
         (Budget { resident: 100 * GIB, ..Budget::default() }, Duration::from_secs(60));
     assert_eq!(budget.allows(Unsearched, minute), Err(Delay::Costly));
-    assert_eq!(budget.allows(Unsearched, 10 * minute), Ok(()));
+    assert_eq!(budget.allows(Unsearched, 5 * minute), Ok(()));
     assert_eq!(budget.allows(Error, minute), Ok(()));
 }
 

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from holding import AMPLE, Site, collector_off, make_garbage, weight
-from vramscope._holders import Group, _walk, search
+from vramscope._holders import Group, _loose, _walk, search
 from vramscope._versions import SEES_PACKED_TENSORS
 
 pytestmark = pytest.mark.usefixtures(collector_off.__name__)
@@ -164,6 +164,7 @@ def test_a_spent_budget_is_unknown_and_not_an_autograd_cycle(monkeypatch):
 
 def test_garbage_is_found_beside_more_data_than_can_be_visited(monkeypatch):
     monkeypatch.setattr(_walk, "SAMPLE", 100)
+    monkeypatch.setattr(_loose, "_NEWEST", 200)
     monkeypatch.setattr(_walk.Walk, "work_off_backlog", _walk.Walk.advance)
     site, dataset = Site(), [[index] for index in range(1000)]
     for _ in range(20):

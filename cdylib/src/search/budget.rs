@@ -5,9 +5,6 @@ use vramscope::device::SearchReason;
 use vramscope::units::{GIB, MIB};
 use vramscope::util::host_memory::HostMemory;
 
-/// The share of the job's time that it may be paused for. Afterwards it also takes a fault at its
-/// first write to each page, which can cost as much again or more.
-const PAUSED_SHARE: f64 = 0.0025;
 /// The share of the job's time for which a copy may run beside it.
 const RUNNING_SHARE: f64 = 0.01;
 /// About what a fork takes for each GiB of private memory, in small pages.
@@ -44,16 +41,18 @@ impl Budget {
     /// so that repeated searches cannot use up what a new leak or an error needs.
     pub fn allows(&self, reason: SearchReason, age: Duration) -> Result<(), Delay> {
         let pause = PAUSE_PER_GIB.mul_f64(self.resident as f64 / GIB as f64).as_secs_f64();
-        let (copies, free_pause, free_running) = match reason {
-            SearchReason::Grown => (1, 0.04, 2.0),
-            SearchReason::Unsearched => (2, 0.5, 20.0),
+        // A pause is followed by a fault at the job's first write to each page, which can cost as
+        // much again. So the shares of its time that it may be paused for stay under half of 1%.
+        let (copies, paused_share, free_pause, free_running) = match reason {
+            SearchReason::Grown => (1, 0.001, 0.04, 2.0),
+            SearchReason::Unsearched => (2, 0.004, 0.5, 20.0),
             // The job is likely to end here, so even a very large one is worth a pause.
-            SearchReason::Error => (3, (2.0 * pause).clamp(1.0, 10.0), 40.0),
+            SearchReason::Error => (3, 0.004, (2.0 * pause).clamp(1.0, 10.0), 40.0),
         };
         let age = age.as_secs_f64();
         if self.running >= copies {
             Err(Delay::Crowded)
-        } else if self.paused.as_secs_f64() + pause > free_pause + PAUSED_SHARE * age
+        } else if self.paused.as_secs_f64() + pause > free_pause + paused_share * age
             || self.searched.as_secs_f64() > free_running + RUNNING_SHARE * age
         {
             Err(Delay::Costly)

@@ -7,8 +7,8 @@ references than these objects account for is held from outside, and so is all th
 import gc
 import sys
 from collections import defaultdict
-from itertools import chain, compress
-from operator import not_
+from itertools import chain, compress, count, repeat
+from operator import is_, not_
 from time import thread_time
 from types import GetSetDescriptorType, MethodDescriptorType, WrapperDescriptorType
 
@@ -19,8 +19,7 @@ from ._walk import Walk
 
 # Any subset may be examined: a reference from beyond it only makes an object look alive.
 MAX_LOOSE = 200_000
-# How many to take from each end of the collector's list, where all cannot be examined. It has the
-# young objects first, and the most recently promoted last.
+# How many to take from each of the collector's generations, where all cannot be examined.
 _NEWEST = 15_000
 
 _SKIPPED = set(map(id, (tuple, GetSetDescriptorType, MethodDescriptorType, WrapperDescriptorType)))
@@ -31,7 +30,11 @@ def explore(walk: Walk, deadline: float) -> None:
     reached_all = walk.complete
     if not reached_all:
         walk.give_up()
-    pool = _unreached(walk.seen, slice(0) if reached_all else slice(_NEWEST, -_NEWEST))
+    pool = _unreached(gc.get_objects(), walk.seen) if reached_all else []
+    if not reached_all or len(pool) > MAX_LOOSE * walk.scale:
+        pool.clear()
+        pool = _unreached(_newest(walk), walk.seen)
+        walk.cut_short = True
     walk.exclude([pool])
     try:
         _explore(walk, pool, reached_all, deadline)
@@ -40,9 +43,6 @@ def explore(walk: Walk, deadline: float) -> None:
 
 
 def _explore(walk: Walk, pool: list[object], reached_all: bool, deadline: float) -> None:
-    if len(pool) > MAX_LOOSE * walk.scale:
-        del pool[_NEWEST:-_NEWEST]
-        walk.cut_short = True
     links = _link(pool, walk.seen, deadline)
     if links is None:
         walk.cut_short = True
@@ -76,16 +76,21 @@ def _explore(walk: Walk, pool: list[object], reached_all: bool, deadline: float)
 
 
 def everything() -> list[object]:
-    return _unreached(set(), slice(0))
+    return _unreached(gc.get_objects(), set())
 
 
-def _unreached(seen: set[int], omitted: slice) -> list[object]:
-    """All tracked objects but those seen, and tuples and descriptors, which are many. `_link` adds
-    the tuples that matter."""
-    everything = gc.get_objects()
-    del everything[omitted]
-    skipped = map(_SKIPPED.__contains__, map(id, map(type, everything)))
-    kept = list(compress(everything, map(not_, skipped)))
+def _newest(walk: Walk) -> list[object]:
+    """The last that each generation has gained, but for the search's own, which follow `walk`."""
+    young, *older = (gc.get_objects(generation) for generation in range(3))
+    end = next(compress(count(), map(is_, young, repeat(walk))), len(young))
+    return [value for each in (young[:end], *older) for value in each[-_NEWEST:]]
+
+
+def _unreached(objects: list[object], seen: set[int]) -> list[object]:
+    """Those not seen, but for tuples and descriptors, which are many. `_link` adds the tuples that
+    matter."""
+    skipped = map(_SKIPPED.__contains__, map(id, map(type, objects)))
+    kept = list(compress(objects, map(not_, skipped)))
     pool = list(compress(kept, map(not_, map(seen.__contains__, map(id, kept)))))
     _versions.adopt(pool)
     return pool
@@ -117,7 +122,7 @@ def _held_from_outside(pool: list[object], links: list[list[int]]) -> list[int]:
     baseline = counts.pop()
     for target in chain.from_iterable(links):
         counts[target] -= 1
-    return [index for index, count in enumerate(counts) if count > baseline]
+    return [index for index, left in enumerate(counts) if left > baseline]
 
 
 def _garbage_cycles(links: list[list[int]], held: list[int]) -> list[list[int]]:
