@@ -140,6 +140,8 @@ fn errors_in_a_large_pool_share_a_map_until_the_job_has_paid_for_another() {
 #[test]
 fn gaps_that_have_changed_are_measured_again_however_large_the_pool() {
     let mut job = Job::new(68 * MIB);
+    // With a marked step, the loops that fill the card are not taken for steps that leak.
+    job.device.signal(&vramscope::track::Signal::Step);
     (0..8192).for_each(|_| _ = job.take(line(5), 512));
     let blocks = Vec::from_iter((0..64).map(|_| job.take(line(6), MIB)));
     for (half, free) in blocks.chunks(32).zip(["16.0 MiB is free", "32.0 MiB is free"]) {
