@@ -10,6 +10,9 @@ import pytest
 from modes import MODES, PAGES
 from running import JOBS, REPOSITORY
 
+# These run in one process, so that the probe is compiled once.
+WITH_PROBE = pytest.mark.xdist_group("probe")
+
 
 @pytest.fixture(scope="module")
 def probe(run, tmp_path_factory):
@@ -29,6 +32,7 @@ def test_pytorchs_calls(run, settings):
 
 @pytest.mark.gpu
 @MODES
+@WITH_PROBE
 def test_history_pools_and_graph_trees(run, probe, settings):
     job = run(JOBS / "features.py", "cuda", on="gpu", settings=settings, env=probe)
     assert len(job.printed) == 12
@@ -44,6 +48,7 @@ def test_tensors_are_shared_between_processes(run, settings, reader):
 
 
 @pytest.mark.standin
+@WITH_PROBE
 def test_stalls_failures_and_several_devices(run, probe):
     job = run(JOBS / "faults.py", "cuda", on="gpu", card={"gpus": 2}, env=probe)
     reports = job.by_name()

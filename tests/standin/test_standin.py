@@ -11,6 +11,7 @@ import pytest
 
 import standin
 
+pytestmark = pytest.mark.xdist_group("standin")
 RUN = [sys.executable, Path(__file__).with_name("run.py")]
 
 
