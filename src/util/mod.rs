@@ -6,6 +6,8 @@ pub mod host_memory;
 pub mod os;
 #[allow(unsafe_code)]
 pub mod stderr;
+#[allow(unsafe_code)]
+pub mod timer;
 pub(crate) mod unpack;
 
 pub use unpack::unpacked_extension;

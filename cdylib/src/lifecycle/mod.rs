@@ -9,6 +9,7 @@ use std::sync::MutexGuard;
 use vramscope::device::{Alerts, Device};
 use vramscope::pool::{PoolError, TieBreak};
 use vramscope::track::Signal;
+use vramscope::util::timer::ending_on_tick;
 
 /// Starts the engine as [`engine::start`] does, and installs the fork handlers the first time.
 pub fn start(cuda_devices: Option<u32>, tie_break: TieBreak) -> Result<(), PoolError> {
@@ -33,7 +34,7 @@ fn unlock(mut device: MutexGuard<'_, Device>) {
         None => drop(device),
     }
     if search::peek_is_due() {
-        search::peek();
+        ending_on_tick(search::peek);
     }
 }
 
@@ -45,8 +46,10 @@ fn act(mut device: MutexGuard<'_, Device>, alerts: Alerts) {
     if alerts.news.is_some() {
         engine::read_rank();
     }
-    engine::pass_on(&alerts);
-    if let Some(reason) = reason {
-        search::request(index, reason);
-    }
+    ending_on_tick(|| {
+        engine::pass_on(&alerts);
+        if let Some(reason) = reason {
+            search::request(index, reason);
+        }
+    });
 }
