@@ -21,7 +21,7 @@ def holder(report):
 def test_jobs_notice_nothing_and_still_get_their_holders(job):
     others = ("unknown", "holders_are_off", "temporaries")
     searched = {name: it for name, it in job.by_name().items() if not name.startswith(others)}
-    assert len(searched) == 18
+    assert len(searched) == 19
     for name, report in searched.items():
         assert report["verdict"] == "leak", name
         assert "kept, a list of" in holder(report)["path"], name

@@ -17,8 +17,8 @@ use vramscope::util::os::without_signals;
 
 /// The longest that a copy lives.
 const DEADLINE: Duration = Duration::from_secs(90);
-/// The longest that the job waits for the copy to close its descriptors.
-const WAIT_FOR_CLOSING: Duration = Duration::from_millis(20);
+/// The longest that the job waits for the copy to close its descriptors and try its locks.
+const WAIT_FOR_START: Duration = Duration::from_millis(20);
 /// The most bytes a second that the job and its copies are taken to use up.
 const FASTEST_GROWTH: f64 = 16.0 * GIB as f64;
 /// The size of the stack of the go-between, and of the copy's first thread.
@@ -145,8 +145,27 @@ impl Copy {
             pid => pid,
         };
         // Until then, a pipe or a lock that the job closed would stay open.
-        header.wait(0, WAIT_FOR_CLOSING);
-        Ok(Self { mailbox, pid, is_child })
+        header.wait(0, WAIT_FOR_START);
+        let copy = Self { mailbox, pid, is_child };
+        if copy.is_deadlocked() {
+            // SAFETY: the call takes no pointer, and the id was the copy's a moment ago. This is
+            // the signal by which a stuck copy ends itself.
+            unsafe { libc::kill(pid, libc::SIGALRM) };
+            return Err(Fault::Stuck);
+        }
+        Ok(copy)
+    }
+
+    /// Whether a copy that has not started never will. Until it has, it sleeps only on locks, and
+    /// one that is merely slow has a thread that can run.
+    fn is_deadlocked(&self) -> bool {
+        let is_asleep = |thread: io::Result<std::fs::DirEntry>| {
+            let status = thread.and_then(|it| std::fs::read_to_string(it.path().join("status")));
+            status.is_ok_and(|it| it.contains("vramscope-copy") && it.contains("(sleeping)"))
+        };
+        let is_born = || self.mailbox.header().stage() == Stage::Born;
+        let threads = || std::fs::read_dir(format!("/proc/{}/task", self.pid));
+        is_born() && threads().is_ok_and(|mut all| all.all(is_asleep)) && is_born()
     }
 
     /// Passes on the copy's messages until it is done, or no longer `is_wanted`.

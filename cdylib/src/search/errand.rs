@@ -123,16 +123,19 @@ fn stop_collector(py: Python<'_>) -> PyResult<()> {
     py.import("gc")?.call_method1("set_threshold", (i32::MAX, i32::MAX, i32::MAX)).map(drop)
 }
 
-/// As [`take`], and while a device is busy it lets the job go on and tries again.
+/// As [`take`], and while a device is busy it lets the job go on and tries again. A copy that is
+/// stuck from its start is replaced only once, because each costs a pause.
 fn take_patiently(
     py: Python<'_>,
     ticket: &Ticket,
     room: u32,
     work: impl Work,
 ) -> Result<Copy, Fault> {
+    let mut was_stuck = false;
     for _ in 0..TRIES {
         match take(ticket, room, &work) {
             Err(Fault::Busy) if ticket.is_wanted() => py.detach(|| std::thread::sleep(REST)),
+            Err(Fault::Stuck) if !was_stuck => was_stuck = true,
             copy => return copy,
         }
     }
@@ -150,7 +153,7 @@ pub fn run(
 ) -> mpsc::Receiver<()> {
     let is_attached = interpreter::is_attached();
     let taken = match is_attached.then(|| take(&ticket, room, &work)) {
-        None | Some(Err(Fault::Busy)) => Err(work),
+        None | Some(Err(Fault::Busy | Fault::Stuck)) => Err(work),
         Some(copy) => Ok(copy),
     };
     let ((taking, has_copy), (running, has_ended)) = (mpsc::channel::<()>(), mpsc::channel());

@@ -135,7 +135,6 @@ pub unsafe fn live(setup: Setup, mailbox: &Mailbox, work: impl FnOnce(&Mailbox) 
     let (header, mut job) = (mailbox.header(), Pulse::default());
     HEADER.store(std::ptr::from_ref(header).cast_mut(), SeqCst);
     cut_off(setup.descriptors);
-    header.set_stage(Stage::Running);
     let mut beat = || {
         // SAFETY: the call takes no pointer. The alarm ends a copy in which this thread is stuck.
         unsafe { libc::alarm((TICK * SILENT_TICKS).as_secs() as u32 - 1) };
@@ -146,6 +145,12 @@ pub unsafe fn live(setup: Setup, mailbox: &Mailbox, work: impl FnOnce(&Mailbox) 
         }
     };
     beat();
+    // A thread's start takes the C library's locks for the loader, for stacks and for the heap. If
+    // one was copied while held, this never ends, and the job can still take another copy.
+    let Ok(Ok(())) = std::thread::Builder::new().spawn(|| ()).map(|it| it.join()) else {
+        end(Stage::Crashed)
+    };
+    header.set_stage(Stage::Running);
     // If the host runs out of memory after all, the kernel kills this process first.
     let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
     let _turn = (0..WAITING_TICKS).find_map(|_| {

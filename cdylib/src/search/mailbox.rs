@@ -9,7 +9,7 @@ use std::time::Duration;
 /// How far the copy has come. It ends in one of the last three.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
-    /// It still has the job's descriptors.
+    /// It may still have the job's descriptors, and has not shown that it can start a thread.
     Born,
     Running,
     Done,

@@ -9,6 +9,7 @@ import os
 import select
 import signal
 import struct
+import subprocess
 import sys
 import threading
 import time
@@ -209,6 +210,23 @@ def garbage_is_not_finalized_by_the_copy():
 @scenario
 def a_short_leak_on_a_worker_thread():
     on_thread(leak).join()
+
+
+@scenario
+def beside_a_thread_that_holds_the_lock_of_the_loader():
+    """`dlopen` holds it while it reads, and a copy has it locked for good."""
+    fifo = Path(f"library-{os.getpid()}").resolve()
+    os.mkfifo(fifo)
+    kept, load = leak(), libc.dlopen
+    vramscope.report()
+    kept.append(kept[0])
+    # The writer is a process, because the GIL's owner may be waiting for that lock too.
+    command = ["sh", "-c", 'exec 3>"$0"; echo opened; sleep 1', fifo]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as writer:
+        loader = on_thread(lambda: load(bytes(fifo), os.RTLD_NOW))
+        writer.stdout.readline()
+        assert f"a list of {len(kept)} " in vramscope.report().findings[0].holder.path
+    loader.join()
 
 
 @scenario
