@@ -19,7 +19,7 @@ from unittest import mock
 import pytest
 import torch
 from forking import DEVICE, MIB, Scenarios, block, run_each
-from watched import HeldSearch, has_ended, in_the_copy, leak, on_thread, status, until
+from watched import HeldSearch, has_ended, in_the_copy, is_searching, leak, on_thread, status, until
 
 import vramscope
 
@@ -346,6 +346,8 @@ def temporaries_at_an_error_are_no_cycle():
     weight = torch.ones(1, device=DEVICE, requires_grad=True).expand(150 * MIB)
     with pytest.raises(torch.OutOfMemoryError):
         torch.logsumexp(weight, 0).exp() + weight.exp() * weight.sin()
+    # This search goes through the whole heap, which on a busy machine outlasts the exit's wait.
+    until(lambda: not is_searching())
 
 
 run_each(scenario)

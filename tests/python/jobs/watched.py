@@ -74,3 +74,8 @@ def status(pid):
 
 def has_ended(pid):
     return status(pid).get("State", "Z").startswith("Z")
+
+
+def is_searching():
+    names = [status(thread).get("Name", "") for thread in os.listdir("/proc/self/task")]
+    return any(name.startswith("vramscope-sear") for name in names)
