@@ -19,7 +19,7 @@ from unittest import mock
 import pytest
 import torch
 from forking import DEVICE, MIB, Scenarios, block, run_each
-from watched import HeldSearch, has_ended, in_the_copy, is_searching, leak, on_thread, status, until
+from watched import HeldSearch, has_ended, in_the_copy, leak, on_thread, status, thread_names, until
 
 import vramscope
 
@@ -252,10 +252,7 @@ def beside_threads_that_want_the_gil_and_the_heap():
 def no_thread_of_ours_takes_a_signal():
     search = HeldSearch()
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
-    threads = [status(task) for task in os.listdir("/proc/self/task")]
-    assert {"vramscope-searc", "vramscope-repor", "vramscope-trace"} <= {
-        thread.get("Name") for thread in threads
-    }
+    assert {"vramscope-searc", "vramscope-repor", "vramscope-trace"} <= thread_names()
     os.kill(os.getpid(), signal.SIGUSR1)
     signal.sigwait([signal.SIGUSR1])
     search.release()
@@ -347,7 +344,7 @@ def temporaries_at_an_error_are_no_cycle():
     with pytest.raises(torch.OutOfMemoryError):
         torch.logsumexp(weight, 0).exp() + weight.exp() * weight.sin()
     # This search goes through the whole heap, which on a busy machine outlasts the exit's wait.
-    until(lambda: not is_searching())
+    until(lambda: "vramscope-searc" not in thread_names())
 
 
 run_each(scenario)

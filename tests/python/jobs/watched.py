@@ -76,6 +76,6 @@ def has_ended(pid):
     return status(pid).get("State", "Z").startswith("Z")
 
 
-def is_searching():
-    names = [status(thread).get("Name", "") for thread in os.listdir("/proc/self/task")]
-    return any(name.startswith("vramscope-sear") for name in names)
+def thread_names():
+    """As the kernel has them, cut to 15 characters."""
+    return {status(thread).get("Name") for thread in os.listdir("/proc/self/task")}
