@@ -5,6 +5,7 @@
 
 #include <c10/util/env.h>
 
+#include "shapes.h"
 #include "sharing.h"
 #include "snapshot.h"
 #include "stats.h"

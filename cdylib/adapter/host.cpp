@@ -4,6 +4,7 @@
 
 #include <atomic>
 
+#include "shapes.h"
 #include "support.h"
 
 namespace vramscope {

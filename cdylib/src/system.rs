@@ -53,3 +53,9 @@ pub fn around_fork(before: extern "C" fn(), in_parent: extern "C" fn(), in_child
     // SAFETY: the handlers are safe functions of this library, which is never unloaded.
     unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
 }
+
+/// The calling thread's id, which is the one that Python's `threading.get_ident` gives.
+pub fn thread_id() -> u64 {
+    // SAFETY: the call cannot fail.
+    unsafe { libc::pthread_self() }
+}

@@ -36,6 +36,8 @@ if not hasattr(torch._C, SETTER):
     SETTER = "_cuda_cudaCachingAllocator_set_allocator_settings"
 
 _RESURRECTS = torch.__version__ < "2.10"
+# Whether a tensor that C++ also owns has one more reference to its Python object.
+NATIVE_OWNER_HOLDS_OBJECT = not _RESURRECTS
 SEES_PACKED_TENSORS = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
 
 # What a `SavedTensor` holds and its unpack hook, or None for either.

@@ -1,14 +1,22 @@
 //! The out-of-memory errors of one device, and whether the job has recovered from the latest.
 
-use crate::diagnose::{CardLedger, Failure, SegmentMap, Survey};
+use crate::diagnose::{CardLedger, Failure, Inventory, SegmentMap, Survey};
 use crate::pool::{Pool, Refusal};
 use crate::track::SiteId;
+use std::sync::Arc;
 
 /// How many errors are kept. Half are the job's first, and half its latest.
 const MAX_KEPT: usize = 8;
 /// How many steps after the failed one show that the job has recovered. One is too few: a caught
 /// error can be followed by a jump back that counts as a step without the job getting further.
 const STEPS_TO_RECOVER: u64 = 2;
+
+/// Errors are alike if their requests are the same, and their live bytes differ by at most one part in
+/// this many. They then share one inventory.
+const ALIKE: u64 = 50;
+/// Of errors that come within this many steps of each other, only so many unlike ones are searched.
+const BURST_STEPS: u64 = 8;
+const SEARCHES_IN_BURST: u32 = 8;
 
 /// What is needed to judge whether the job has recovered from its latest error.
 struct LatestError {
@@ -39,11 +47,47 @@ pub struct Errors {
     kept: Vec<Failure>,
     latest: Option<LatestError>,
     pub(super) survey: Survey,
+    /// The number of the first of the latest errors that are all alike, and its live bytes.
+    episode: (u64, u64),
+    /// How many episodes the latest burst of errors has had.
+    burst: u32,
+    /// Whether a search has answered since the latest error was worded.
+    pub(super) is_revised: bool,
 }
 
 impl Errors {
+    /// Gives an error from `site` the inventory of the one before, if they are alike. Returns whether
+    /// it is worth an inventory of its own.
+    pub(super) fn relate(&mut self, failure: &mut Failure, site: SiteId) -> bool {
+        let (last, live) = (self.kept.last(), failure.card.live);
+        if let Some(last) = last.filter(|it| it.requested == failure.requested)
+            && self.latest.as_ref().is_some_and(|it| it.site == site)
+            && live.abs_diff(self.episode.1) <= live / ALIKE
+        {
+            failure.inventory = last.inventory.clone();
+            return false;
+        }
+        let goes_on = last.is_some_and(|it| it.step.abs_diff(failure.step) <= BURST_STEPS);
+        self.burst = if goes_on { self.burst.saturating_add(1) } else { 1 };
+        self.episode = (self.count + 1, live);
+        self.burst <= SEARCHES_IN_BURST
+    }
+
+    /// The number of the first of the latest errors that are all alike.
+    pub(super) fn episode(&self) -> u64 {
+        self.episode.0
+    }
+
+    /// Gives the latest error its inventory and returns that error, if it is still of `episode`.
+    pub(super) fn set_inventory(&mut self, episode: u64, inventory: Inventory) -> Option<&Failure> {
+        let last = self.kept.last_mut().filter(|_| episode == self.episode.0)?;
+        (last.inventory, self.is_revised) = (Some(Arc::new(inventory)), true);
+        Some(last)
+    }
+
     /// Adds the error of a request from `site`.
     pub(super) fn push(&mut self, failure: Failure, site: SiteId) {
+        self.is_revised = false;
         // A job that meets the same error at every step has shown how much work lies between two.
         // Half will do, since block sizes vary with the cache.
         let is_routine = self.kept.last().is_some_and(|last| last.step < failure.step);

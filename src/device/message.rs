@@ -1,21 +1,19 @@
 //! The text of an out-of-memory error.
 //!
 //! Frameworks recognise the error by its first sentence, and take the words `illegal` and
-//! `required rank` for a different error. File and function names come from the job, so they are
-//! checked for those.
+//! `required rank` for a different error. The diagnosis has names from the job, so any part of it
+//! with those is left to the report.
 
 use super::DeviceName;
 use crate::diagnose::Finding;
 use crate::pool::{Refusal, Usage};
 use crate::units::pytorch_size;
 
-/// Words the error as PyTorch does, and adds the verdict, summary and own line of `reason`.
-pub(super) fn out_of_memory(
-    name: DeviceName,
-    refusal: &Refusal,
-    usage: Usage,
-    reason: Option<Finding>,
-) -> String {
+/// What follows PyTorch's words.
+const MARK: &str = " vramscope: ";
+
+/// Words the error as PyTorch does.
+pub(super) fn out_of_memory(name: DeviceName, refusal: &Refusal, usage: Usage) -> String {
     let card = match name {
         DeviceName::Cuda(index) => format!("GPU {index}"),
         DeviceName::Host => "The host driver, which stands in for a GPU,".into(),
@@ -33,14 +31,18 @@ pub(super) fn out_of_memory(
     if refusal.rejected {
         text += " The allocation was preemptively rejected, and the cache kept, because of throw_on_cudamalloc_oom:True.";
     }
-    if let Some(reason) = reason {
-        text += &format!(" vramscope: {}. {}", reason.verdict().title(), reason.summary);
-        let line = reason.stack.own_line().map(|line| format!(" See {line}."));
-        text.extend(line.filter(|line| {
-            !line.contains("illegal")
-                && !line.contains("required rank")
-                && !line.contains(char::is_control)
-        }));
-    }
     text
+}
+
+/// `text` with the verdict, summary, own line and first remedy of `reason`, in place of any before.
+pub(super) fn diagnosed(text: &str, reason: Option<&Finding>) -> String {
+    let figures = text.split(MARK).next().unwrap_or(text);
+    let Some(reason) = reason else { return figures.into() };
+    let line = reason.stack.own_line().map(|line| format!("See {line}."));
+    let parts = [Some(reason.summary.clone()), line, Some(format!("Fix: {}", reason.advice))];
+    let is_safe = |part: &String| {
+        !part.contains("illegal") && !part.contains("required rank") && !part.contains(char::is_control)
+    };
+    let start = format!("{figures}{MARK}{}.", reason.verdict().title());
+    parts.into_iter().flatten().filter(is_safe).fold(start, |text, part| format!("{text} {part}"))
 }

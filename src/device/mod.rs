@@ -4,6 +4,7 @@
 //! and the job goes on with the same placement.
 #![forbid(unsafe_code)]
 
+mod census;
 mod errors;
 mod message;
 mod recording;
@@ -13,6 +14,7 @@ mod watch;
 #[cfg(not(test))]
 #[doc(hidden)]
 pub use crate::compat::device::*;
+pub use census::{Blocks, Occasion};
 pub use errors::Errors;
 pub(crate) use errors::card_at;
 pub use suspects::Suspect;
@@ -205,12 +207,20 @@ impl Device {
             Err(PoolError::OutOfMemory(refusal)) => {
                 let reason =
                     self.note_refusal(&refusal, miss.site, Some(crate::units::now()), false);
-                let message =
-                    message::out_of_memory(self.name, &refusal, self.pool.usage(), reason);
+                let figures = message::out_of_memory(self.name, &refusal, self.pool.usage());
+                let message = message::diagnosed(&figures, reason.as_ref());
                 Err(DeviceError::OutOfMemory { message, refusal })
             }
             Err(other) => Err(other.into()),
         }
+    }
+
+    /// Words the latest error again, if a search has answered since `message` was made for it.
+    pub fn revise(&mut self, message: &str) -> Option<String> {
+        self.tracking(|History { errors, tracker, holders, .. }, _| {
+            let failure = errors.kept().last().filter(|_| errors.is_revised)?;
+            Some(message::diagnosed(message, failure.findings(tracker, holders).first()))
+        })?
     }
 
     /// Allocates and tracks a block that starts at `address`. See [`Pool::allocate_at`].
@@ -265,6 +275,9 @@ impl Device {
             {
                 watch.announce(News::Plain);
             }
+            if watch.peak.is_reached(tracker.ledger().total()) {
+                watch.alerts.get_or_insert_default();
+            }
         });
     }
 
@@ -285,9 +298,11 @@ impl Device {
             let mut failure =
                 Failure::surveyed(pool, card, tracker, refusal, site, starts_late, survey);
             failure.time = time;
+            if errors.relate(&mut failure, site) {
+                let suspects = failure.suspects().into_iter();
+                watch.suspect(suspects, SearchReason::Error, Some(SearchReason::Error));
+            }
             let reason = failure.findings(tracker, holders).swap_remove(0);
-            let if_first = (errors.count() == 0).then_some(SearchReason::Error);
-            watch.suspect(failure.suspects().into_iter(), SearchReason::Error, if_first);
             errors.push(failure, site);
             tracker.refused();
             watch.announce(News::Grave);
@@ -336,7 +351,7 @@ impl Device {
     /// Notes that the job is over, which counts its last step and records the final state.
     pub fn finish(&mut self) {
         self.record_state();
-        self.tracking(|history, _| history.tracker.finish());
+        self.tracking(|history, pool| history.tracker.finish_on(pool));
     }
 
     /// Whether this process has asked the device for memory.

@@ -110,9 +110,10 @@ impl Device {
     }
 
     fn keep_holder(&mut self, site: SiteId, holder: Holder) {
-        self.tracking(|History { holders, watch, .. }, _| {
+        self.tracking(|History { holders, watch, errors, .. }, _| {
             if holder.is_known() || !holders.get(&site).is_some_and(Holder::is_known) {
                 holders.insert(site, holder);
+                errors.is_revised = true;
                 watch.announce(News::Plain);
             }
         });

@@ -4,6 +4,7 @@
 //! This runs under the device's lock, so it only queues [`Alerts`] for the caller to act on.
 
 use super::DeviceName;
+use super::census::PeakWatch;
 use crate::diagnose::{self, CardLedger, Finding, Holder, Holders, Leak};
 use crate::pool::Pool;
 use crate::track::{Amount, SiteId, Surge, Tracker};
@@ -83,12 +84,18 @@ pub struct Watch {
     /// bytes where it stopped.
     withdrawn: Vec<Leak>,
     near_misses: Vec<Finding>,
+    pub(super) peak: PeakWatch,
 }
 
 impl Watch {
     /// The spikes that nearly filled the card: the first seven and the latest.
     pub fn near_misses(&self) -> &[Finding] {
         &self.near_misses
+    }
+
+    /// What a copy saw at the peak of a step, if one has.
+    pub(crate) fn inventory_at_peak(&self) -> Option<&diagnose::Inventory> {
+        self.peak.inventory()
     }
 
     /// Queues a message for the user, and asks for a report urgently.
@@ -133,6 +140,7 @@ impl Watch {
         if let Some(surge) = tracker.take_surge() {
             self.weigh_surge(name, surge, tracker, pool);
         }
+        self.peak.arm(tracker, self.saw_leaks);
         let (now, records) = (tracker.ledger().now().steps, tracker.ledger().records());
         let is_due = now.abs_diff(self.looked_at)
             >= (now / 32).clamp(*LOOK_EVERY.start(), *LOOK_EVERY.end());

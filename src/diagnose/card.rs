@@ -22,13 +22,13 @@ pub struct StreamCache {
 pub struct CardLedger {
     /// The card's capacity.
     pub total: u64,
-    /// Blocks that the job has not freed.
+    /// Blocks that the job has not freed, less any that a pool's own allocator has unmapped.
     pub live: u64,
     /// Freed blocks that another stream may still use.
     pub pending: u64,
     /// Free blocks of the shared cache.
     pub cached: u64,
-    /// Free blocks that private pools keep for their graphs.
+    /// Free blocks that private pools keep, for their graphs or as `MemPool`s.
     pub graph_pools: u64,
     /// Other processes, the CUDA context, and libraries that allocate for themselves.
     pub outside: u64,
@@ -41,6 +41,27 @@ pub struct CardLedger {
     /// The other processes' parts of `outside`. The driver is asked for them only at an error on a
     /// crowded card.
     pub other_processes: Vec<Process>,
+}
+
+/// The bytes that pools' own allocators have unmapped or never put on the card, as vLLM's does in its
+/// sleep mode. `excess` is how much more is reserved than the driver says is in use.
+///
+/// The CUDA context hides some of them, so the excess is rounded up to a whole pool, or to all such
+/// pools, where a context could explain the difference.
+pub(super) fn unmapped(pool: &Pool, excess: u64, total: u64) -> u64 {
+    if excess == 0 {
+        return 0;
+    }
+    let pools = pool.reserved_by_pool().iter().filter(|(id, _)| pool.has_upstream(**id));
+    let sizes = pools.map(|(_, bytes)| bytes.now());
+    let all = sizes.clone().sum();
+    let whole = sizes.chain([all]).filter(|&it| it >= excess && it - excess <= context_limit(total));
+    whole.min().unwrap_or(excess.min(all))
+}
+
+/// The most outside the allocator that a CUDA context explains, on a card of this size.
+fn context_limit(total: u64) -> u64 {
+    NOTABLE_OUTSIDE.min(total / 5)
 }
 
 impl CardLedger {
@@ -58,16 +79,33 @@ impl CardLedger {
         let mut cached_by_stream: Vec<_> =
             by_stream.into_iter().map(|(stream, bytes)| StreamCache { stream, bytes }).collect();
         cached_by_stream.sort_by_key(|cache| std::cmp::Reverse(cache.bytes));
-        // Where memory is shared with the host, a driver can count our cache as free.
-        let total = card.total.max(usage.reserved);
-        let free = card.free.min(total - usage.reserved);
+        // A file may not give the card's size. Otherwise the card is as large as the driver says.
+        let total = if card.total == 0 { usage.reserved } else { card.total };
+        let excess = usage.reserved.saturating_sub(total.saturating_sub(card.free));
+        let asleep = unmapped(pool, excess, total);
+        let idle_there: u64 = (pool.free_bytes())
+            .filter(|(private, ..)| asleep > 0 && private.is_some_and(|it| pool.has_upstream(it)))
+            .map(|(.., bytes)| bytes)
+            .sum();
+        let graph_pools = graph_pools - idle_there.min(asleep);
+        let live = usage.allocated.saturating_sub(asleep.saturating_sub(idle_there));
+        let cached = cached_by_stream.iter().map(|cache| cache.bytes).sum();
+        // Where memory is shared with the host, a driver can count our cache as free, and can grant
+        // more than the card has.
+        let mut left = total;
+        let [live, pending, cached, graph_pools, free] =
+            [live, usage.pending, cached, graph_pools, card.free].map(|bytes| {
+                let counted = bytes.min(left);
+                left -= counted;
+                counted
+            });
         Self {
             total,
-            live: usage.allocated,
-            pending: usage.pending,
-            cached: cached_by_stream.iter().map(|cache| cache.bytes).sum(),
+            live,
+            pending,
+            cached,
             graph_pools,
-            outside: total - usage.reserved - free,
+            outside: left,
             free,
             limit: pool.limit(),
             cached_by_stream,
@@ -89,12 +127,12 @@ impl CardLedger {
     /// if the memory fraction is the tighter bound.
     pub fn is_crowded(&self) -> bool {
         self.limit.is_none_or(|limit| limit > self.room())
-            && self.outside > NOTABLE_OUTSIDE.min(self.total / 5)
+            && self.outside > context_limit(self.total)
     }
 
     /// The part of `cached` that belongs to `stream`.
     pub fn cached_on(&self, stream: u64) -> u64 {
         let cache = self.cached_by_stream.iter().find(|cache| cache.stream == stream);
-        cache.map_or(0, |cache| cache.bytes)
+        cache.map_or(0, |cache| cache.bytes.min(self.cached))
     }
 }

@@ -41,6 +41,11 @@ pub struct Evidence {
     pub cached: u64,
     /// The part of `cached` that only other streams may use.
     pub cached_elsewhere: u64,
+    /// The free blocks of private pools that the request could not use.
+    pub in_pools: u64,
+    /// Whether the step would probably have failed without the shared cache's gaps too. They are
+    /// then not blamed, even if they cover this request.
+    pub outgrows_gaps: bool,
     /// Freed blocks that wait for other streams.
     pub pending: u64,
     /// What lies outside the allocator, if that is more than a CUDA context explains. Otherwise 0.
@@ -52,15 +57,18 @@ pub fn rank(evidence: &Evidence) -> Vec<Cause> {
     let cause = |kind, bytes| Cause { kind, bytes, sufficient: bytes >= evidence.shortfall.max(1) };
     let is_elsewhere = evidence.cached_elsewhere > evidence.cached / 2;
     let cache = if is_elsewhere { Verdict::StreamCache } else { Verdict::Fragmentation };
+    let mut gaps = cause(cache, evidence.cached);
+    gaps.sufficient &= !evidence.outgrows_gaps;
     let mut causes = vec![
         cause(Verdict::Leak, evidence.leaked),
         cause(Verdict::Spike, evidence.spike),
-        cause(cache, evidence.cached),
+        gaps,
+        cause(Verdict::Fragmentation, evidence.in_pools),
         cause(Verdict::Pending, evidence.pending),
         cause(Verdict::Outside, evidence.outside),
     ];
     causes.retain(|cause| cause.bytes > 0);
-    causes.sort_by_key(|cause| std::cmp::Reverse(cause.bytes));
+    causes.sort_by_key(|cause| std::cmp::Reverse((cause.sufficient, cause.bytes)));
     // These two overlap with the causes above, so they are listed only where they are blamed.
     blame_if_largest(&mut causes, cause(Verdict::Leak, evidence.held_by_leaks));
     match causes.first_mut().filter(|top| top.sufficient && top.kind == Verdict::Leak) {

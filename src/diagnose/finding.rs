@@ -1,5 +1,6 @@
 //! Verdicts, findings and their parts. Their serialised form is part of the report format.
 
+use super::remedy::Remedy;
 use super::stack::Stack;
 use crate::track::{Amount, Holding, Ledger, Outlier, SiteId, Tracker, Work};
 use serde::{Deserialize, Serialize};
@@ -246,8 +247,11 @@ pub struct Finding {
     pub stack: Stack,
     /// What keeps the blocks alive. `None` if there was no search, or it would not help to know.
     pub holder: Option<Holder>,
-    /// The suggested fix.
+    /// The suggested fix, which is the text of the first of `remedies` if there are any.
     pub advice: String,
+    /// At most three edits, best first. Survivors have none.
+    #[serde(default)]
+    pub remedies: Vec<Remedy>,
     /// What the blocks of the first of `sites` are for.
     pub purpose: Purpose,
     /// How old the blocks are. Only leaks and survivors have this.
@@ -256,7 +260,8 @@ pub struct Finding {
     pub growth: Option<Growth>,
     /// For a spike, the outsized block beside its site's usual sizes.
     pub outlier: Option<Outlier>,
-    /// The sites concerned, largest first. At most 12 are listed.
+    /// The sites concerned, largest first, except that a site of the line that holds the most leads
+    /// the finding behind an error. At most 12 are listed.
     pub sites: Vec<Share>,
 }
 
@@ -266,6 +271,30 @@ impl Finding {
     /// A finding with the totals, stack and purpose of these sites. The caller adds the rest.
     pub(super) fn about(kind: Kind, mut sites: Vec<(SiteId, Amount)>, tracker: &Tracker) -> Self {
         sites.sort_by_key(|&(site, amount)| (std::cmp::Reverse(amount.bytes), site));
+        Self::in_order(kind, &sites, tracker)
+    }
+
+    /// As [`Self::about`], but led by the user's line that holds the most. One line can have many
+    /// sites, each of which is smaller than another line's only one.
+    pub(super) fn by_line(kind: Kind, mut sites: Vec<(SiteId, Amount)>, tracker: &Tracker) -> Self {
+        sites.sort_by_key(|&(site, amount)| (std::cmp::Reverse(amount.bytes), site));
+        let line = |site| tracker.stacks().traits(site).own_line;
+        let mut lines = rustc_hash::FxHashMap::<_, u64>::default();
+        sites.iter().for_each(|&(site, it)| *lines.entry(line(site)).or_default() += it.bytes);
+        let most = lines.values().max();
+        if let Some(lead) = sites.iter().position(|&(site, _)| lines.get(&line(site)) == most) {
+            sites[..=lead].rotate_right(1);
+        }
+        Self::in_order(kind, &sites, tracker)
+    }
+
+    /// The finding with these remedies, of which the first is its advice.
+    pub(crate) fn with_remedies(self, remedies: Vec<Remedy>) -> Self {
+        let advice = remedies.first().map_or(self.advice, |first| first.text.clone());
+        Self { advice, remedies, ..self }
+    }
+
+    fn in_order(kind: Kind, sites: &[(SiteId, Amount)], tracker: &Tracker) -> Self {
         let shares = sites.iter().take(Self::MAX_SITES);
         let shares: Vec<_> =
             shares.map(|&(site, amount)| Share::new(site, amount, tracker)).collect();

@@ -10,8 +10,6 @@ use crate::track::{Amount, Ledger, Site, SiteId, Tracker};
 use crate::units::{count, grouped, rate};
 
 const MAX_FINDINGS: usize = 50;
-/// The advice for a leak whose holder has not been searched for.
-const GENERAL_ADVICE: &str = "Something keeps these tensors. Keep numbers (.item()) or CPU copies (.detach().cpu()) instead, or bound the container.";
 
 /// One leaking site at one moment.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -32,6 +30,12 @@ impl Leak {
         let holding =
             if site.live.all.bytes > site.settled.all.bytes { &site.live } else { &site.settled };
         Self { site: id, rise, held: holding.all, age: Age::of(holding, ledger) }
+    }
+
+    /// How much of its growth the site still holds.
+    pub(super) fn standing(&self, ledger: &Ledger) -> u64 {
+        let live = ledger.site(self.site).map_or(0, |site| site.live.all.bytes);
+        self.rise.bytes().min(live.saturating_sub(self.rise.first.bytes))
     }
 
     /// Whether the two leaks began at about the same step and have risen about equally often.
@@ -138,10 +142,10 @@ pub fn leak_findings(
         let holder = holders.get(&group[0].site);
         let is_garbage = holder.is_some_and(|holder| holder.kind == HolderKind::Cycle);
         let kind = Kind::Problem(if is_garbage { Verdict::Garbage } else { Verdict::Leak });
+        let remedy = super::remedy::of_holder(holder, growth.bytes);
         Finding {
             summary: summary(bytes_per_step, &growth, group.len()),
             holder: holder.cloned(),
-            advice: holder.map_or(GENERAL_ADVICE, |holder| &holder.advice).into(),
             bytes_per_step: Some(bytes_per_step),
             age: Some(Age::merge(group.iter().map(|leak| (leak.age, leak.held.blocks)))),
             growth: Some(growth),
@@ -151,6 +155,7 @@ pub fn leak_findings(
                 tracker,
             )
         }
+        .with_remedies(vec![remedy])
     };
     groups(leaks, holders).iter().take(MAX_FINDINGS).map(finding).collect()
 }

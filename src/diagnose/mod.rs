@@ -1,16 +1,20 @@
 //! Diagnosis: turning what the pool and the tracker know into findings.
 //!
 //! Everything here only reads the two, and never calls the driver. [`rank`] is the one place that
-//! decides why a request failed.
+//! decides why a request failed. `census` says what each live byte is for, `remedy` what to do about
+//! it, and `fit` which batch would fit.
 #![forbid(unsafe_code)]
 
 mod card;
 mod causes;
+mod census;
 mod failure;
 mod finding;
+mod fit;
 mod fragments;
 mod leaks;
 mod map;
+mod remedy;
 mod rise;
 mod spike;
 mod stack;
@@ -23,6 +27,10 @@ mod thresholds;
 pub use crate::compat::diagnose::*;
 pub use card::CardLedger;
 pub use causes::{Cause, Evidence, rank};
+pub use census::{Census, Inventory, ModuleShare, Roles, TensorEntry, TensorRole};
+pub use fit::{Bound, Fit};
+pub use remedy::{Remedy, RemedyKind, advice_for_owner};
+pub(crate) use remedy::{of_holder as remedy_of_holder, shape_text};
 pub use failure::Failure;
 pub use finding::*;
 pub use fragments::stranded;

@@ -28,6 +28,8 @@ pub(super) fn spike(tracker: &Tracker, request: (SiteId, u64)) -> Option<(u64, F
 
 /// The finding for a spike at `sites`. Its summary describes `outlier`.
 pub fn spike_finding(sites: Vec<(SiteId, Amount)>, outlier: Outlier, tracker: &Tracker) -> Finding {
+    let excess = outlier.size.saturating_sub(outlier.median);
+    let remedy = super::remedy::of_near_miss(tracker.inputs().latest(), excess);
     Finding {
         summary: format!(
             "A block of {} in step {} is {} times this line's median of {} (99th percentile {}).",
@@ -37,8 +39,8 @@ pub fn spike_finding(sites: Vec<(SiteId, Amount)>, outlier: Outlier, tracker: &T
             size(outlier.median),
             size(outlier.percentile_99),
         ),
-        advice: "One input is far larger than the rest. Cap or skip such inputs, or process them in chunks. No allocator setting would help.".into(),
         outlier: Some(outlier),
         ..Finding::about(Kind::Problem(Verdict::Spike), sites, tracker)
     }
+    .with_remedies(vec![remedy])
 }

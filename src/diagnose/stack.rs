@@ -68,6 +68,11 @@ impl Line {
     pub(crate) fn of((Function { file, name, library, .. }, line): (&Function, u32)) -> Self {
         Self { file: file.clone(), line, function: name.clone(), library: *library }
     }
+
+    /// The file's name and the line's number, as in `job.py:12`.
+    pub(crate) fn place(&self) -> String {
+        format!("{}:{}", self.file.rsplit('/').next().unwrap_or_default(), self.line)
+    }
 }
 
 impl std::fmt::Display for Line {
@@ -75,7 +80,6 @@ impl std::fmt::Display for Line {
         if self.file == GAP {
             return f.write_str(&self.function);
         }
-        let name = self.file.rsplit('/').next().unwrap_or_default();
-        write!(f, "{name}:{} in {}", self.line, self.function)
+        write!(f, "{} in {}", self.place(), self.function)
     }
 }

@@ -27,6 +27,14 @@ pub const NOTABLE_OUTSIDE: u64 = 2 * GIB;
 /// Replaces [`MIN_STEPS`] at an out-of-memory error, since a retained graph can fill a card in a
 /// handful of steps.
 pub const MIN_STEPS_TO_FILL: u64 = 2;
-/// If live blocks take this percentage of the allocator's room, the advice for fragmentation warns
-/// that the job may not fit even without gaps.
-pub const NEARLY_FULL: u64 = 85;
+/// Gaps are blamed for an error in a step that has never finished only if the live bytes and the
+/// request leave this percentage of the room. Otherwise the rest of the step would fail anyway.
+pub const ROOM_TO_GO_ON: u64 = 10;
+/// The same in a model, a backward pass or an optimizer, whose first requests say little about the
+/// rest.
+pub const ROOM_TO_FINISH_A_PASS: u64 = 30;
+/// Pages lose less than this percentage of the card. They are promised to help only with that to spare.
+pub const LOST_WITH_PAGES: u64 = 3;
+/// Where the run cannot tell how much more a step needs, an edit is credible only if it frees this
+/// percentage of the live bytes.
+pub const SUBSTANTIAL: u64 = 12;

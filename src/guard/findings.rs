@@ -10,8 +10,6 @@ use crate::units::{count, rate, size};
 
 /// A finding lists at most this many sites. Its totals include the rest.
 const MAX_SITES: usize = 12;
-/// The advice for a leak whose holder was not searched for.
-const ADVICE: &str = "Something keeps these tensors. Keep numbers (.item()) instead, or let go of them once they are used.";
 
 impl Device {
     /// The scope's leaks, as one finding for each holder. `None` if the scope is not open or
@@ -53,19 +51,20 @@ impl Device {
             false => format!("+{} at each turn of a loop, {held} before it ended.", rate(each)),
         };
         let (site, tracker) = (leaks.clone().next()?.job_site, &self.history()?.tracker);
-        Some(Finding {
+        let remedy = crate::diagnose::remedy_of_holder(holder.as_ref(), bytes);
+        let finding = Finding {
             kind: Kind::Problem(Verdict::Leak),
             summary,
             bytes,
             blocks,
             bytes_per_step: (each > 0.0).then_some(each),
             stack: sites.first()?.stack.clone(),
-            advice: holder.as_ref().map_or(ADVICE, |holder| &holder.advice).into(),
             holder,
             purpose: site.map_or(Purpose::Other, |site| Purpose::of(site, tracker)),
             sites,
             ..Finding::default()
-        })
+        };
+        Some(finding.with_remedies(vec![remedy]))
     }
 
     /// One group's part of a finding. Blocks that are gone have left no tag to give the job's site,

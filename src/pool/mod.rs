@@ -204,6 +204,11 @@ impl Pool {
         &self.policy
     }
 
+    /// Which of two free blocks of equal size it takes first.
+    pub(crate) fn tie_break(&self) -> TieBreak {
+        self.tie_break
+    }
+
     /// Changes the placement rules for later requests. Existing blocks stay as they are.
     pub fn set_policy(&mut self, policy: Policy) {
         (self.policy, self.recent_bins) = (policy, [None; 2]);

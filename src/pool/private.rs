@@ -183,6 +183,11 @@ impl Pool {
         &self.private.reserved
     }
 
+    /// Whether the pool's segments come from an allocator of its own.
+    pub(crate) fn has_upstream(&self, pool: PoolId) -> bool {
+        self.private.upstreams.contains_key(&pool)
+    }
+
     /// Forgets the abandoned pools that have no segment left, and vacates their bins.
     pub(super) fn forget_empty_pools(&mut self) {
         let PrivatePools { users, reserved, upstreams, lenders, unsplit, .. } = &mut self.private;

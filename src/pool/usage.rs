@@ -100,6 +100,17 @@ impl Pool {
         })
     }
 
+    /// The free blocks of the private pools other than `except`, each with its pool.
+    pub(crate) fn private_free_blocks(
+        &self,
+        except: Option<PoolId>,
+    ) -> impl Iterator<Item = (PoolId, BlockView)> {
+        let bins = self.bins.iter().filter(move |bin| bin.key.pool != except);
+        bins.filter_map(|bin| Some((bin.key.pool?, bin))).flat_map(move |(pool, bin)| {
+            bin.free.ascending().map(move |it| (pool, (&self.blocks[it.block]).into()))
+        })
+    }
+
     /// The freed blocks that wait for other streams, in no order.
     pub(crate) fn pending_blocks(&self) -> impl Iterator<Item = BlockView> {
         let shared = self.waiting.shared().map(|id| &self.blocks[id]);

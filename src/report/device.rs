@@ -2,7 +2,7 @@
 
 use super::SiteTable;
 use crate::device::{Device, DeviceName, History};
-use crate::diagnose::{self, CardLedger, Failure, Finding, SegmentMap};
+use crate::diagnose::{self, CardLedger, Census, Failure, Finding, Fit, MIN_STEPS, SegmentMap};
 use crate::driver::Card;
 use crate::pool::{Pool, Usage};
 use crate::track::{Phase, Tracker};
@@ -69,6 +69,15 @@ pub struct DeviceReport {
     pub near_misses: Vec<Finding>,
     /// A row for each step or, in a long job, for every second step, every fourth and so on.
     pub timeline: Vec<TimelineRow>,
+    /// Whether the run was long enough to judge leaks. `None` in a report of an early release.
+    #[serde(default)]
+    pub judged: Option<bool>,
+    /// Every live byte at the fatal error, or else at the peak. `None` if tracking failed.
+    #[serde(default)]
+    pub census: Option<Census>,
+    /// The largest batch that fits. `None` if the batch size could not be told.
+    #[serde(default)]
+    pub fit: Option<Fit>,
     /// The largest sites and the map of segments, serialised as the device's own fields.
     #[serde(flatten)]
     pub table: SiteTable,
@@ -104,6 +113,7 @@ impl DeviceReport {
             peak_allocated: stats.allocated_bytes.all.peak as u64,
             peak_reserved: stats.reserved_bytes.all.peak as u64,
             card,
+            judged: Some(false),
             ..Self::default()
         };
         if device.name == DeviceName::Host {
@@ -167,6 +177,15 @@ impl DeviceReport {
                     .chain(stranded)
                     .collect()
             }
+        };
+        self.judged = Some(self.steps > MIN_STEPS + 1);
+        let room = self.card.as_ref().map(CardLedger::room);
+        (self.census, self.fit) = match errors.fatal().and_then(|it| it.census(tracker, holders)) {
+            Some((census, fit)) => (Some(census), fit),
+            None => (
+                Some(Census::at_peak(pool, tracker, watch.inventory_at_peak(), &leaks, room)),
+                room.and_then(|room| Fit::estimate(pool, tracker, room)),
+            ),
         };
         self.findings.extend(diagnose::survivors(tracker, &leaks));
         let map = errors.fatal_map().or(map.as_ref()).cloned();

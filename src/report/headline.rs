@@ -38,11 +38,30 @@ impl Report {
         self.findings.iter().filter(|entry| entry.finding.kind != Kind::Survivor)
     }
 
+    /// The words that head the report. They are the verdict's title, except for a run too short to be
+    /// called healthy, and for a lack of capacity, which the summary explains better than that word.
+    pub fn title(&self) -> &'static str {
+        let has_remedies = self.problems().next().is_some_and(|it| !it.finding.remedies.is_empty());
+        let is_unjudged = self.busiest_device().is_some_and(|it| it.judged == Some(false));
+        match self.problems().next().map(|it| it.finding.verdict()) {
+            None if is_unjudged => "NOT JUDGED",
+            None => self.verdict.title(),
+            Some(verdict) if verdict == Verdict::Capacity && has_remedies => "OUT OF MEMORY",
+            Some(_) => self.verdict.title(),
+        }
+    }
+
+    /// The summary that `headline` makes: [`Headline::claim`] under this report's title.
+    pub(crate) fn claim(&self, headline: &Headline) -> String {
+        let subject = headline.subject.as_ref().map(|(_, on)| format!("{} on {on}. ", self.title()));
+        subject.unwrap_or_default() + &headline.evidence
+    }
+
     /// Splits `summary` into its parts. If another release worded it differently, it is returned
     /// whole as the evidence.
     pub fn headline(&self) -> Headline {
         let derived = self.derive_headline();
-        match derived.with_outlook(derived.claim()) == self.summary {
+        match derived.with_outlook(self.claim(&derived)) == self.summary {
             true => derived,
             false => Headline { evidence: self.summary.clone(), ..Headline::default() },
         }
@@ -52,7 +71,8 @@ impl Report {
     pub(crate) fn summarised(self) -> Self {
         let headline = self.derive_headline();
         let verdict = headline.subject.as_ref().map_or(Verdict::Healthy, |subject| subject.0);
-        Self { verdict, summary: headline.with_outlook(headline.claim()), ..self }
+        let report = Self { verdict, ..self };
+        Self { summary: headline.with_outlook(report.claim(&headline)), ..report }
     }
 
     /// Builds the headline from the first problem, without looking at `summary`.
@@ -65,6 +85,7 @@ impl Report {
         let forecast =
             steps_left.map(|steps| format!("about {}", count(two_figures(steps), "step")));
         let when = error.map(|error| format!("step {}", grouped(error.step))).or(forecast);
+        let when = when.filter(|_| finding.verdict() != Verdict::Capacity || finding.remedies.is_empty());
         Headline {
             subject: Some((finding.verdict(), device.clone())),
             evidence: finding.summary.clone(),

@@ -50,6 +50,20 @@ pub struct Holding {
     births: u128,
 }
 
+/// What earlier steps have shown about a site's blocks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Habits {
+    /// The most bytes that it held when a backward pass began. `None` if it has not been seen to
+    /// allocate before one.
+    pub before_backward: Option<u64>,
+    /// The most bytes that it held when one had ended.
+    pub after_backward: u64,
+    /// Whether its newest blocks were live when a step's first model was called.
+    pub feeds_model: bool,
+    /// The furthest that any whole step in which it allocated rose above that step's end.
+    pub swing: Option<u64>,
+}
+
 /// The ledger's entry for one site.
 #[derive(Default)]
 pub struct Site {
@@ -70,7 +84,8 @@ pub struct Site {
     /// makes blocks of several sizes.
     sizes: Sizes,
     /// In how many steps the site has allocated.
-    active_steps: u64,
+    pub(crate) active_steps: u64,
+    pub(crate) habits: Habits,
     /// Whether the site is in the ledger's `touched` list.
     touched: bool,
     /// What the site held when the ledger's total reached `peak`. Both are updated lazily, just
@@ -98,6 +113,11 @@ impl Site {
     const OUTLIER: u64 = 3;
     /// How many earlier steps, or else earlier blocks, are needed to tell what size is usual.
     const MIN_HISTORY: u64 = 3;
+
+    /// The size of the largest block that it allocated in any whole step before the open one.
+    pub(crate) fn largest_before(&self) -> Option<u64> {
+        self.sizes.percentile(100)
+    }
 
     /// Returns a block of `size` in the open step, numbered `step`, as an outlier if it is far
     /// larger than usual for this site.
@@ -214,8 +234,9 @@ impl Ledger {
     }
 
     /// Samples every touched site at the end of a step, or of a batch of steps. `opens_epoch` says
-    /// that the step which has ended was the first of an epoch.
-    pub(super) fn end_step(&mut self, now: Time, opens_epoch: bool, training: bool) {
+    /// that the step which has ended was the first of an epoch, and `peak` is its peak.
+    pub(super) fn end_step(&mut self, now: Time, opens_epoch: bool, training: bool, peak: u64) {
+        let swing = Some(peak.saturating_sub(self.total));
         if opens_epoch && self.now.steps > 0 {
             self.epoch_start = self.stamp;
             for site in self.sites.iter_mut().flatten() {
@@ -230,6 +251,7 @@ impl Ledger {
                 let largest = std::mem::take(&mut site.largest_in_step);
                 if whole {
                     site.sizes.add(largest);
+                    site.habits.swing = site.habits.swing.max(swing);
                 }
                 site.active_steps += 1;
             }
@@ -248,6 +270,27 @@ impl Ledger {
         self.now = now;
     }
 
+    /// Lets `note` update the habits of each site that has allocated in the open step.
+    pub(super) fn observe(&mut self, note: impl Fn(&Holding, &mut Habits)) {
+        for &id in &self.touched {
+            let site = self.sites[id.0 as usize].as_deref_mut();
+            if let Some(site) = site.filter(|site| site.largest_in_step > 0) {
+                note(&site.live, &mut site.habits);
+            }
+        }
+    }
+
+    /// A number that rises whenever a site is new.
+    pub(super) fn extent(&self) -> usize {
+        self.sites.len()
+    }
+
+    /// The live bytes of all sites.
+    #[inline]
+    pub(crate) fn total(&self) -> u64 {
+        self.total
+    }
+
     /// Forgets every trend and the peak. Live blocks are still counted.
     pub(super) fn restart(&mut self) {
         (self.now, self.peak, self.peak_step) = (Time::default(), self.total, 1);
@@ -255,6 +298,7 @@ impl Ledger {
             if self.sites[id as usize].is_some() {
                 let site = self.touch(SiteId(id));
                 (site.trend, site.at_peak) = (Trend::default(), site.live.all);
+                site.habits.swing = None;
             }
         }
     }

@@ -9,18 +9,27 @@
 //! sample to each changed site's [`Trend`] when a step ends. Leaks are diagnosed from those trends.
 #![forbid(unsafe_code)]
 
+mod input;
 mod ledger;
+mod passes;
 mod position;
 pub mod roles;
 mod sizes;
 mod stack;
+mod step_log;
 mod steps;
 mod timeline;
+mod traits;
 mod trend;
 
 #[cfg(not(test))]
 #[doc(hidden)]
 pub use crate::compat::track::*;
+pub use input::Input;
+pub(crate) use input::{Fitted, Inputs};
+pub(crate) use ledger::Habits;
+pub(crate) use step_log::{Event, LoggedStep, StepLog};
+pub(crate) use traits::{Topic, Traits};
 pub use ledger::{Amount, Holding, Ledger, Outlier, Site};
 pub use position::{Position, Work};
 pub use roles::{Function, Role};
@@ -30,6 +39,7 @@ pub use timeline::Row;
 pub use trend::{BREAK, HighWaterMarks, Level, Record, Trend};
 
 use crate::pool::{Allocation, Pool, Tag};
+use passes::Passes;
 use steps::Tick;
 use timeline::Timeline;
 
@@ -89,26 +99,49 @@ pub struct Tracker {
     peak_sizes: sizes::Sizes,
     /// The latest surge, until it is taken.
     surge: Option<Surge>,
+    passes: Passes,
+    inputs: Inputs,
+    log: StepLog,
+    /// The most bytes that were live in the latest step to end, and those live at its end.
+    last_step: (u64, u64),
 }
 
 impl Tracker {
     /// Notes a request that `pool` is about to get, and returns the tag for its block.
     #[inline]
     pub fn request(&mut self, caller: &impl Caller, size: u64, pool: &Pool) -> Tag {
-        let site = self.stacks.with_call(caller, |call| {
+        let (site, work) = self.stacks.with_call(caller, |call| {
             self.clock.observe(call, caller.models(), size);
-            call.site
+            (call.site, call.work)
         });
         if !self.clock.ticks.is_empty() {
             self.apply_ticks(pool);
         }
+        if work != self.passes.settled() {
+            self.change_work(site, work, caller);
+        }
         self.ledger.tag(site)
+    }
+
+    /// Notes a request that begins other work than the last, or that may show the step's input.
+    #[cold]
+    fn change_work(&mut self, site: SiteId, work: Option<Work>, caller: &dyn Caller) {
+        let Some(work) = work else { return };
+        if work == Work::Model && self.inputs.is_looking() {
+            self.inputs.look(site, || caller.input());
+        }
+        if work == Work::Optimizer {
+            self.log.note_optimizer();
+        }
+        let is_settled = work != Work::Model || !self.inputs.is_looking();
+        self.passes.begin(work, is_settled, self.step_peaks.allocated, &mut self.ledger);
     }
 
     /// Accounts for a block that `pool` has just handed out.
     #[inline]
     pub fn allocated(&mut self, block: &Allocation, pool: &Pool) {
         self.ledger.add(block);
+        self.log.note(block, block.wanted);
         self.step_peaks = self.step_peaks.max(Peaks::of(pool));
     }
 
@@ -116,6 +149,7 @@ impl Tracker {
     #[inline]
     pub fn freed(&mut self, block: &Allocation) {
         self.ledger.remove(block);
+        self.log.note(block, 0);
     }
 
     /// Applies what the job says about its progress, which may end a step.
@@ -136,6 +170,30 @@ impl Tracker {
         self.clock.finish();
     }
 
+    /// As [`Self::finish`], and keeps that step for the estimate of the largest batch.
+    pub(crate) fn finish_on(&mut self, pool: &Pool) {
+        let before = self.clock.now();
+        self.finish();
+        if self.clock.now() != before && self.log.steps().is_empty() && !self.ledger.cut_short {
+            let training = self.clock.now().train_steps > before.train_steps;
+            self.log_step(training, self.step_peaks.allocated, pool);
+        }
+    }
+
+    /// Passes the end of a step to what follows inputs and passes, and to the log.
+    fn log_step(&mut self, training: bool, peak: u64, pool: &Pool) {
+        let (is_whole, floor) = (!self.ledger.cut_short, self.ledger.total());
+        let call = self.inputs.end_step(is_whole);
+        let is_early = call.and_then(|it| self.inputs.fitted(it.site)).is_some_and(|it| it.steps <= 2);
+        let step = LoggedStep { end: self.log.events().len(), call, training, peak, floor };
+        if is_whole && call.is_some() {
+            self.log.weigh(step, is_early);
+        }
+        self.log.end_step(step, pool);
+        self.passes.end_step();
+        self.last_step = (peak, floor);
+    }
+
     /// Applies the step ends and restarts that the clock has queued to the ledger and the timeline.
     #[cold]
     fn apply_ticks(&mut self, pool: &Pool) {
@@ -144,6 +202,7 @@ impl Tracker {
             let Tick::Step { now, epoch, opens_epoch, training, phase } = tick else {
                 self.ledger.restart();
                 self.timeline = Timeline::default();
+                self.log.forget_steps();
                 continue;
             };
             let peaks = std::mem::replace(&mut self.step_peaks, Peaks::of(pool));
@@ -151,7 +210,8 @@ impl Tracker {
                 self.surge = self.find_surge(peaks.allocated, now.steps).or(self.surge);
             }
             self.peak_sizes.add(peaks.allocated);
-            self.ledger.end_step(now, opens_epoch, training);
+            self.log_step(training, peaks.allocated, pool);
+            self.ledger.end_step(now, opens_epoch, training, peaks.allocated);
             self.earlier_peaks = self.earlier_peaks.max(peaks);
             self.timeline.push(Row {
                 step: now.steps,
@@ -191,6 +251,29 @@ impl Tracker {
     /// Notes that a request of the open step was refused.
     pub fn refused(&mut self) {
         self.ledger.cut_short = true;
+        self.log.note_error();
+        self.inputs.look_again();
+        self.passes.unsettle();
+    }
+
+    /// The inputs of the open step and of earlier ones.
+    pub(crate) fn inputs(&self) -> &Inputs {
+        &self.inputs
+    }
+
+    /// The log of the job's first steps.
+    pub(crate) fn log(&self) -> &StepLog {
+        &self.log
+    }
+
+    /// The job's backward passes and updates.
+    pub(crate) fn passes(&self) -> &Passes {
+        &self.passes
+    }
+
+    /// The most bytes that were live in the latest step to end, and those live at its end.
+    pub(crate) fn last_step(&self) -> (u64, u64) {
+        self.last_step
     }
 
     /// Returns the latest surge since the previous call, if there was one.

@@ -3,6 +3,8 @@
 //! Reading frames is slow, so what is known about a stack is cached under the caller's fingerprint.
 //! The trie and the cache are both bounded.
 
+use super::input::Input;
+use super::traits::Traits;
 use super::position::{Point, Position, Work};
 use super::roles::{Function, Role};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
@@ -68,6 +70,11 @@ pub trait Caller {
     }
     /// What the framework is doing at this request.
     fn context(&self) -> Context;
+    /// The first tensor that the outermost running model was called with, if it can be read. It is
+    /// asked for about once a step, with the device's lock held.
+    fn input(&self) -> Option<Input> {
+        None
+    }
 }
 
 /// Identifies a site: the index of its node in one [`Stacks`].
@@ -92,6 +99,8 @@ pub struct Call {
     /// Where the job is in its loops. `None` for calls that say nothing about that: those with no
     /// frames, those that make parameters, and requests for a workspace.
     pub position: Option<Position>,
+    /// The work of its site. `None` where there is no position.
+    pub(super) work: Option<Work>,
 }
 
 /// The label on an edge of the trie.
@@ -119,7 +128,7 @@ pub struct Stacks {
     positions: FxHashSet<Position>,
     cached_points: usize,
     /// The sites that may have an entry in the ledger, besides the remainders.
-    admitted: FxHashSet<SiteId>,
+    admitted: FxHashMap<SiteId, Traits>,
     remainders: usize,
     /// The sites that have allocated in grad mode.
     recorded: FxHashSet<SiteId>,
@@ -135,7 +144,7 @@ impl Default for Stacks {
             calls: FxHashMap::default(),
             positions: FxHashSet::default(),
             cached_points: 0,
-            admitted: FxHashSet::default(),
+            admitted: FxHashMap::default(),
             remainders: 0,
             recorded: FxHashSet::default(),
         }
@@ -182,7 +191,7 @@ impl Stacks {
         if is_whole && workspace {
             is_whole = self.descend(&mut site, Edge::Workspace);
         }
-        if !is_whole || !self.admit(site) {
+        if !is_whole || !self.admit(site, caller.models().innermost) {
             site = self.remainder(site);
         }
         if grad_mode {
@@ -198,7 +207,8 @@ impl Stacks {
                 new
             })
         });
-        Call { site, exact, position }
+        let work = position.as_ref().map(|_| self.traits(site).work);
+        Call { site, exact, position, work }
     }
 
     fn has_room(&self) -> bool {
@@ -229,9 +239,17 @@ impl Stacks {
     }
 
     /// Gives the site a place in the ledger if there is room, and returns whether it has one.
-    fn admit(&mut self, site: SiteId) -> bool {
-        self.admitted.contains(&site)
-            || self.admitted.len() < MAX_SITES && self.admitted.insert(site)
+    fn admit(&mut self, site: SiteId, module: u64) -> bool {
+        if !self.admitted.contains_key(&site) && self.admitted.len() < MAX_SITES {
+            let traits = Traits::of(&Vec::from_iter(self.numbered_lines(site)), module);
+            self.admitted.insert(site, traits);
+        }
+        self.admitted.contains_key(&site)
+    }
+
+    /// What the site's stack says about its blocks.
+    pub(crate) fn traits(&self, site: SiteId) -> Traits {
+        self.admitted.get(&site).copied().unwrap_or_default()
     }
 
     /// The site for a stack that did not fit. `known` is as much of that stack as the trie has.
@@ -263,8 +281,15 @@ impl Stacks {
 
     /// The functions and lines of a site, innermost first.
     pub fn lines(&self, site: SiteId) -> impl Iterator<Item = (&Function, u32)> {
+        self.numbered_lines(site).map(|(function, _, line)| (function, line))
+    }
+
+    /// As [`Self::lines`], with each function's number after it.
+    fn numbered_lines(&self, site: SiteId) -> impl Iterator<Item = (&Function, u32, u32)> {
         self.edges(site).filter_map(|edge| match edge {
-            Edge::Line { function, line, .. } => Some((&*self.functions[function as usize], line)),
+            Edge::Line { function, line, .. } => {
+                Some((&*self.functions[function as usize], function, line))
+            }
             Edge::Workspace | Edge::Remainder => None,
         })
     }

@@ -104,7 +104,7 @@ fn allocate_missed(index: i32, miss: Miss, outcome: &mut Outcome) -> Result<(), 
         Ok(_) => Ok(()),
         Err(DeviceError::Pool(error)) => Err(error.into()),
         Err(DeviceError::OutOfMemory { message, .. }) => {
-            Err(AdapterError::new(Status::OutOfMemory, message))
+            Err(AdapterError::new(Status::OutOfMemory, crate::lifecycle::revised(index, message)))
         }
     }
 }

@@ -23,7 +23,7 @@ use vramscope::driver::{DriverError, cuda};
 use vramscope::pool::{Pool, PoolError, TieBreak};
 
 /// The room for an error's text, in bytes, including the final NUL.
-pub const MESSAGE_SIZE: usize = 1024;
+pub const MESSAGE_SIZE: usize = 2048;
 
 /// An address on a device, which C++ sees as `void*`.
 pub type Pointer = u64;

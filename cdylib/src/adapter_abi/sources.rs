@@ -11,6 +11,7 @@ macro_rules! with_header {
 pub const SOURCES: &[(&str, &str)] = with_header![
     "versions.h",
     "support.h",
+    "shapes.h",
     "backward.h",
     "history.h",
     "snapshot.h",

@@ -7,7 +7,7 @@ use crate::engine;
 use crate::frames::{self, Client, NativeStack, PythonCaller};
 use crate::lifecycle::panic_guard::{self, Unreadable};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use vramscope::device::DeviceName;
+use vramscope::device::{DeviceError, DeviceName};
 use vramscope::driver::{Address, PER_THREAD_STREAM, Stream, cuda};
 use vramscope::track::{Caller, Context};
 
@@ -93,7 +93,14 @@ fn take(size: u64, stream: Stream, caller: &impl Caller) -> Result<Address, ApiE
     let mut device = engine::device(stream.device as i32)?;
     let block = device.allocate(size, stream.handle, caller);
     panic_guard::unlock(device);
-    Ok(block?.address)
+    let revised = |error| match error {
+        DeviceError::OutOfMemory { message, refusal } => {
+            let message = crate::lifecycle::revised(stream.device as i32, message);
+            DeviceError::OutOfMemory { message, refusal }
+        }
+        other => other,
+    };
+    Ok(block.map_err(revised)?.address)
 }
 
 /// Chooses how the client's blocks are freed. It also notes when the wrapper proves to be the

@@ -7,6 +7,7 @@ mod codes;
 mod direct;
 mod epochs;
 mod folders;
+pub mod inputs;
 pub mod interpreter;
 mod layout;
 mod locals;
@@ -33,7 +34,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed, Ordering::Se
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 use vramscope::settings::Settings;
-use vramscope::track::{Caller, Context, Frame, Models};
+use vramscope::track::{Caller, Context, Frame, Input, Models};
 
 /// How this process's frames are read. [`start`] decides it once.
 struct Mode {
@@ -355,6 +356,15 @@ impl Caller for PythonCaller<'_> {
 
     fn context(&self) -> Context {
         self.context
+    }
+
+    fn input(&self) -> Option<Input> {
+        let Permit { mode, thread, .. } = self.permit.as_ref().filter(|_| !STOPPED.load(SeqCst))?;
+        // SAFETY: the permit is held.
+        let frames = unsafe { mode.reader.as_ref()?.frames(*thread) };
+        let calls = Vec::from_iter(frames.filter(|frame| frame.code() == mode.module_call));
+        // SAFETY: each of these frames runs `Module.__call__`.
+        calls.into_iter().rev().find_map(|frame| unsafe { inputs::of_call(frame) })
     }
 }
 

@@ -42,6 +42,7 @@ fn unlock(mut device: MutexGuard<'_, Device>) {
 fn act(mut device: MutexGuard<'_, Device>, alerts: Alerts) {
     let index = device.name.index() as i32;
     let reason = alerts.wants_holders.then(|| device.take_search_reason()).flatten();
+    let is_at_peak = device.take_peak();
     drop(device);
     if alerts.news.is_some() {
         engine::read_rank();
@@ -50,6 +51,13 @@ fn act(mut device: MutexGuard<'_, Device>, alerts: Alerts) {
         engine::pass_on(&alerts);
         if let Some(reason) = reason {
             search::request(index, reason);
+        } else if is_at_peak {
+            search::request_at_peak(index);
         }
     });
+}
+
+/// The text of the error that a device has just given, with what a search has found meanwhile.
+pub fn revised(index: i32, message: String) -> String {
+    engine::device(index).ok().and_then(|mut device| device.revise(&message)).unwrap_or(message)
 }

@@ -167,10 +167,23 @@ mod _native {
         frames::variables(frame)
     }
 
-    /// Sets the function with which a copy of the job searches for holders.
+    /// Sets the functions with which a copy of the job searches for holders and takes stock.
     #[pyfunction]
-    fn set_search(find: Bound<'_, PyAny>) -> PyResult<()> {
-        search::start(find)
+    fn set_search(find: Bound<'_, PyAny>, take_stock: Py<PyAny>) -> PyResult<()> {
+        search::start(find, take_stock)
+    }
+
+    /// Has the shapes of models' inputs read from now on. See `frames::inputs::start`.
+    #[pyfunction]
+    fn start_reading_inputs(class: &Bound<'_, PyAny>, sample: &Bound<'_, PyAny>, implementation: usize, shape_of: usize) {
+        frames::inputs::start(class, sample, implementation, shape_of);
+    }
+
+    /// The fix for a holder that belongs to a library, if one is known for any of these owners.
+    #[pyfunction]
+    fn advice_for_owner(owners: Vec<Bound<'_, pyo3::types::PyString>>) -> Option<&'static str> {
+        let owners = Vec::from_iter(owners.iter().map(|it| it.to_string_lossy().into_owned()));
+        vramscope::diagnose::advice_for_owner(&owners)
     }
 
     #[pyfunction]

@@ -14,11 +14,18 @@ const MEMORY_PER_SEARCH: u64 = 2 * GIB;
 /// The most copies that search at once on a host. The others wait for their turn.
 const MAX_TURNS: u64 = 4;
 
+/// The longest that an error waits for its search, and the share of the job's time that all errors
+/// together may wait beyond that.
+const WAIT_AT_ERROR: Duration = Duration::from_secs(5);
+const WAITING_SHARE: f64 = 0.004;
+
 /// What the searches of one process have cost so far.
 #[derive(Default)]
 pub struct Budget {
     /// How long the job was paused.
     pub paused: Duration,
+    /// How long errors have waited for their searches.
+    pub waited: Duration,
     /// How long the copies that have ended were running.
     pub searched: Duration,
     /// How many copies exist or are being taken.
@@ -37,6 +44,11 @@ pub enum Delay {
 }
 
 impl Budget {
+    /// How long an error may wait for its search in a job of this `age`.
+    pub fn wait_at_error(&self, age: Duration) -> Duration {
+        (WAIT_AT_ERROR + age.mul_f64(WAITING_SHARE)).saturating_sub(self.waited).min(WAIT_AT_ERROR)
+    }
+
     /// Whether a job of this `age` can afford a search. Each reason has a head start on the shares,
     /// so that repeated searches cannot use up what a new leak or an error needs.
     pub fn allows(&self, reason: SearchReason, age: Duration) -> Result<(), Delay> {

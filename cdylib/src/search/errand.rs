@@ -142,20 +142,29 @@ fn take_patiently(
     Err(Fault::Busy)
 }
 
+/// Work that a copy has been given.
+pub struct Errand {
+    /// Whether the copy exists already. If not, it waits for the GIL, perhaps for this very thread.
+    pub has_begun: bool,
+    /// Closes once the work has ended, and its news has been passed on.
+    pub has_ended: mpsc::Receiver<()>,
+}
+
 /// Has a copy do `work`, and returns once the copy exists or [`WAIT_FOR_COPY`] has passed. No lock
-/// may be held. A thread of ours passes `on_news` each message, and the fault if there is one. The
-/// channel that is returned closes after that.
+/// may be held. A thread of ours passes `on_news` each message, and the fault if there is one.
+/// `on_news` returns whether that was an answer, and not only a first part of one.
 pub fn run(
     ticket: Ticket,
     room: u32,
     work: impl Work,
-    mut on_news: impl FnMut(Result<&[u8], Fault>) + Send + 'static,
-) -> mpsc::Receiver<()> {
+    mut on_news: impl FnMut(Result<&[u8], Fault>) -> bool + Send + 'static,
+) -> Errand {
     let is_attached = interpreter::is_attached();
     let taken = match is_attached.then(|| take(&ticket, room, &work)) {
         None | Some(Err(Fault::Busy | Fault::Stuck)) => Err(work),
         Some(copy) => Ok(copy),
     };
+    let is_taken = taken.is_ok();
     let ((taking, has_copy), (running, has_ended)) = (mpsc::channel::<()>(), mpsc::channel());
     let _ = spawn("vramscope-search", move || {
         let copy = taken.unwrap_or_else(|work| {
@@ -164,19 +173,18 @@ pub fn run(
         });
         drop(taking);
         let on_message = |message: &[u8]| {
-            on_news(Ok(message));
-            ticket.note_answer();
+            if on_news(Ok(message)) {
+                ticket.note_answer();
+            }
         };
         let followed = copy
             .as_ref()
             .map_err(Fault::clone)
             .and_then(|copy| copy.follow(|| ticket.is_wanted(), on_message));
-        followed.unwrap_or_else(|fault| on_news(Err(fault)));
+        followed.unwrap_or_else(|fault| _ = on_news(Err(fault)));
         ticket.note_answer();
         drop((on_news, running, copy, ticket));
     });
-    if !is_attached {
-        let _ = has_copy.recv_timeout(WAIT_FOR_COPY);
-    }
-    has_ended
+    let is_late = || has_copy.recv_timeout(WAIT_FOR_COPY) == Err(mpsc::RecvTimeoutError::Timeout);
+    Errand { has_begun: is_taken || !is_attached && !is_late(), has_ended }
 }

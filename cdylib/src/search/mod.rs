@@ -4,9 +4,11 @@
 //! does to the interpreter or to PyTorch can reach the job.
 //!
 //! This file decides when to search. `errand` gets the GIL and the devices' locks, `copy` forks and
-//! follows, `inside` is the copy's side of that, and `holders` has the questions and the answers.
+//! follows, `inside` is the copy's side of that, and `holders` and `census` have the questions and the
+//! answers.
 
 mod budget;
+mod census;
 #[allow(unsafe_code)]
 mod copy;
 #[allow(unsafe_code)]
@@ -26,8 +28,8 @@ pub use holders::Subject;
 use crate::engine;
 use crate::sync::lock;
 use budget::Delay;
-use errand::{Devices, Ticket};
-use holders::Answer;
+use errand::{Devices, Errand, Ticket};
+use holders::{Allocating, Message};
 use mailbox::Mailbox;
 use pyo3::prelude::*;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -51,9 +53,10 @@ static FIND: OnceLock<(Arc<Py<PyAny>>, Instant)> = OnceLock::new();
 static PEEK_IS_DUE: AtomicBool = AtomicBool::new(false);
 
 /// Sets the Python function that a copy calls with groups of blocks, the seconds and the scale of an
-/// attempt. Only the first call counts.
-pub fn start(find: Bound<'_, PyAny>) -> PyResult<()> {
+/// attempt, and the one with which it takes stock. Only the first call counts.
+pub fn start(find: Bound<'_, PyAny>, take_stock: Py<PyAny>) -> PyResult<()> {
     gil::locate(find.py())?;
+    census::start(take_stock);
     FIND.get_or_init(|| (Arc::new(find.unbind()), Instant::now()));
     Ok(())
 }
@@ -63,42 +66,67 @@ fn is_on() -> bool {
     is_wanted && !lock(&SEARCHES).is_stopped
 }
 
-/// Starts a search of `subject`. The channel closes when it has ended.
-fn search(ticket: Ticket, subject: Subject, find: Arc<Py<PyAny>>) -> Receiver<()> {
+/// Starts a search of `subject`.
+fn search(ticket: Ticket, subject: Subject, find: Arc<Py<PyAny>>) -> Errand {
     let asked = subject.clone();
     let work = move |py: Python<'_>, devices: Devices<'_>, mailbox: &Mailbox| {
-        let questions =
-            devices.into_iter().flat_map(|(index, device)| asked.questions(index, device));
-        asked.answer(&Vec::from_iter(questions), find.bind(py), mailbox)
+        asked.answer(devices, find.bind(py), mailbox)
     };
     errand::run(ticket, holders::ROOM, work, move |news| {
-        let news = news.map(|it| serde_json::from_slice::<Vec<Answer>>(it).unwrap_or_default());
+        let news = news.map(|it| serde_json::from_slice::<Message>(it).unwrap_or_default());
         for index in 0..engine::device_count() {
             let Ok(mut device) = engine::device(index) else { continue };
             match &news {
-                Ok(answers) => holders::record(index, &mut device, answers),
+                Ok(message) => holders::record(index, &mut device, message),
                 Err(fault) => subject.give_up(index, &mut device, fault),
             }
             let alerts = device.take_alerts();
             drop(device);
             alerts.inspect(engine::pass_on);
         }
+        news.is_ok_and(|(_, answers)| answers.is_some())
     })
+}
+
+/// A ticket for a search, if a job that began at `started` can afford one for this reason now.
+fn admit(reason: SearchReason, started: &Instant, is_charged: bool) -> Result<Ticket, Delay> {
+    let check = |resident: Option<u64>| {
+        let mut searches = lock(&SEARCHES);
+        searches.budget.resident = resident.unwrap_or(searches.budget.resident);
+        searches.budget.allows(reason, started.elapsed()).map(|()| searches)
+    };
+    // A search that was put off is asked for every few steps, so the first check reads no file.
+    check(None).map(drop)?;
+    Ok(Ticket::issue(&mut *check(Some(copy::own_figure("RssAnon:") << 10))?, is_charged))
+}
+
+/// Has a copy take stock of a device that is at a peak, if the job can afford that. A device asks only
+/// a few times, so the cost is not charged to later searches. No lock may be held.
+pub fn request_at_peak(device: i32) {
+    let Some((find, started)) = FIND.get().filter(|_| is_on()) else { return };
+    if let Ok(ticket) = admit(SearchReason::Unsearched, started, false) {
+        let _ = engine::device(device).map(|mut device| device.note_copy_at_peak());
+        Allocating::during(|it| drop(search(ticket, Subject::Peak(device, it), find.clone())));
+    }
+}
+
+/// Waits for the search at an error, so that the error's text can have what it finds.
+fn wait_at_error(errand: &Errand, started: &Instant) {
+    let (begun, limit) = (Instant::now(), lock(&SEARCHES).budget.wait_at_error(started.elapsed()));
+    if errand.has_begun {
+        let _ = errand.has_ended.recv_timeout(limit);
+        lock(&SEARCHES).budget.waited += begun.elapsed();
+    }
 }
 
 /// Starts the search that a device wants, or puts it off if the job cannot afford it yet. No lock
 /// may be held. It waits for no other device's, since that one may be waiting for this thread.
 pub fn request(device: i32, reason: SearchReason) {
     let Some((find, started)) = FIND.get().filter(|_| is_on()) else { return };
-    let admit = |resident: Option<u64>| {
-        let mut searches = lock(&SEARCHES);
-        searches.budget.resident = resident.unwrap_or(searches.budget.resident);
-        searches.budget.allows(reason, started.elapsed()).map(|()| searches)
-    };
-    // A search that was put off is asked for every few steps, so the first check reads no file.
-    let admitted =
-        admit(None).map(drop).and_then(|()| admit(Some(copy::own_figure("RssAnon:") << 10)));
-    match admitted.map(|mut searches| Ticket::issue(&mut searches, true)) {
+    match admit(reason, started, true) {
+        Ok(ticket) if reason == SearchReason::Error => Allocating::during(|it| {
+            wait_at_error(&search(ticket, Subject::Error(device, it), find.clone()), started)
+        }),
         Ok(ticket) => drop(search(ticket, Subject::Suspects, find.clone())),
         Err(delay) => {
             let Ok(mut device) = engine::device(device) else { return };
@@ -129,7 +157,7 @@ pub fn peek() {
         return;
     };
     let ticket = Ticket::issue(&mut lock(&SEARCHES), false);
-    let _ = search(ticket, Subject::Growing, find.clone()).recv_timeout(WAIT_FOR_PEEK);
+    let _ = search(ticket, Subject::Growing, find.clone()).has_ended.recv_timeout(WAIT_FOR_PEEK);
 }
 
 /// Waits without the GIL until `is_over`, which may wait for as long as it is given. The job's
@@ -158,7 +186,7 @@ pub fn wait_for_answers(py: Python<'_>) -> PyResult<()> {
 /// Starts a search that the budget does not cover, with `find` in place of the usual function.
 fn search_uncharged(subject: Subject, find: Py<PyAny>) -> Option<Receiver<()>> {
     let ticket = is_on().then(|| Ticket::issue(&mut lock(&SEARCHES), false))?;
-    Some(search(ticket, subject, Arc::new(find)))
+    Some(search(ticket, subject, Arc::new(find)).has_ended)
 }
 
 /// Searches with `find`, because the job asks for it, and waits for the answer.
@@ -174,8 +202,8 @@ pub fn call(py: Python<'_>, work: Py<PyAny>, room: u32) -> PyResult<Result<Vec<u
         Ok(())
     };
     let (send, news) = mpsc::channel();
-    let on_news = move |it: Result<&[u8], Fault>| _ = send.send(it.map(Vec::from));
-    wait_for_end(py, errand::run(ticket, room, work, on_news))?;
+    let on_news = move |it: Result<&[u8], Fault>| send.send(it.map(Vec::from)).is_ok();
+    wait_for_end(py, errand::run(ticket, room, work, on_news).has_ended)?;
     Ok(news.try_recv().unwrap_or(Err(Fault::Crashed)))
 }
 

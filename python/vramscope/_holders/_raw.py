@@ -21,6 +21,16 @@ def class_name(cls: object) -> str:
     return str.__str__(_TYPE["__name__"].__get__(cls))
 
 
+def class_module(cls: object) -> str:
+    module = _TYPE["__dict__"].__get__(cls).get("__module__")
+    return module if type(module) is str else ""
+
+
+def bases(cls: type) -> tuple[type, ...]:
+    """The class, and all that it derives from."""
+    return tuple(_TYPE["__mro__"].__get__(cls))
+
+
 def is_static(cls: type) -> bool:
     """Whether the class is compiled in, not made at run time."""
     return not _TYPE["__flags__"].__get__(cls) & _HEAP_TYPE
@@ -31,7 +41,7 @@ def class_items(cls: object) -> list[tuple[object, Any]]:
 
 
 def inherited_items(cls: type) -> Iterator[tuple[str, Any]]:
-    for base in _TYPE["__mro__"].__get__(cls):
+    for base in bases(cls):
         for name, member in class_items(base):
             if type(name) is str:
                 yield name, member

@@ -33,7 +33,7 @@ def function_place(code: CodeType) -> str:
     return f"{code.co_name} ({os.path.basename(code.co_filename)}:{code.co_firstlineno})"
 
 
-def _is_users(file: str) -> bool:
+def is_users(file: str) -> bool:
     return bool(file) and not _native.is_library_file(file, _LIBRARIES)
 
 
@@ -68,7 +68,7 @@ class Scopes:
         self._user_namespaces = {
             id(frame.f_globals)
             for frame in self._frames
-            if frame.f_code.co_name == "<module>" and _is_users(frame.f_code.co_filename)
+            if frame.f_code.co_name == "<module>" and is_users(frame.f_code.co_filename)
         }
 
     def hide(self, variables: Mapping[str, object]) -> None:
@@ -90,7 +90,7 @@ class Scopes:
         for namespace in self._namespaces:
             module, file = _text(namespace, "__name__"), _text(namespace, "__file__")
             users = (
-                module == "__main__" or _is_users(file) or id(namespace) in self._user_namespaces
+                module == "__main__" or is_users(file) or id(namespace) in self._user_namespaces
             )
             if users == user and not file.startswith(_OWN):
                 where = (os.path.basename(file) if user else "") or module or "a script"
@@ -98,6 +98,6 @@ class Scopes:
                 yield place, self._shown(_raw.items(namespace))
         for frame in self._frames:
             file = frame.f_code.co_filename
-            if _is_users(file) == user and not file.startswith(_OWN):
+            if is_users(file) == user and not file.startswith(_OWN):
                 variables = self._shown(_native.frame_locals(frame))
                 yield f"local to {function_place(frame.f_code)}", variables

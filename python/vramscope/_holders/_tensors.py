@@ -27,6 +27,7 @@ _base, _grad, _grad_fn, _layout, _requires_grad, _retains_grad, _version = (
     vars(TENSOR)[name].__get__
     for name in ("_base", "grad", "grad_fn", "layout", "requires_grad", "retains_grad", "_version")
 )
+_dtype, _is_cpu, _is_nested = (vars(TENSOR)[it].__get__ for it in ("dtype", "is_cpu", "is_nested"))
 
 
 class NodeClass(NamedTuple):
@@ -87,6 +88,48 @@ def tensor_links(tensor: object) -> list[object]:
     return links
 
 
+def graph_of(tensor: object) -> list[object]:
+    """The nodes at which the tensor's graph begins. A leaf has none."""
+    return [it for it in tensor_links(tensor) if it is not None and not _raw.is_a(it, TENSOR)]
+
+
+def gradient(leaf: object) -> object:
+    """The gradient of a parameter, or None."""
+    is_leaf = _raw.is_a(leaf, TENSOR) and not graph_of(leaf)
+    return _grad(leaf) if is_leaf else None
+
+
+def requires_grad(tensor: object) -> bool:
+    return bool(_requires_grad(tensor))
+
+
+def plain_parts(value: object, depth: int = 2) -> list[object]:
+    """The tensor itself or, for a subclass that only wraps others, those. Anything else has none."""
+    if not _raw.is_a(value, TENSOR):
+        return []
+    if not torch._C._dispatch_keys(value).has(torch._C.DispatchKey.Python):
+        return [value] if torch._C._has_storage(value) and not _is_nested(value) else []
+    members = [member for _, member in _raw.attributes(value)] if depth else []
+    return [part for member in members for part in plain_parts(member, depth - 1)]
+
+
+def shape(tensor: object) -> list[int]:
+    return list(TENSOR.size(tensor))
+
+
+def dtype(tensor: object) -> str:
+    return str(_dtype(tensor)).removeprefix("torch.")
+
+
+def size(tensor: object) -> int:
+    """The bytes of the tensor's elements."""
+    return int(TENSOR.numel(tensor) * TENSOR.element_size(tensor))
+
+
+def is_on_host(value: object) -> bool:
+    return _raw.is_a(value, TENSOR) and bool(_is_cpu(value))
+
+
 def is_part(tensor: object, linked: object) -> bool:
     """Whether a tensor that `tensor` links to is its base or a sparse part of it."""
     if not _raw.is_a(linked, TENSOR):
@@ -102,8 +145,7 @@ def is_gradient(tensor: object, linked: object) -> bool:
 def is_small_view(tensor: Any) -> bool:
     if type(tensor) is not torch.Tensor or not tensor_address(tensor):
         return False
-    size = TENSOR.numel(tensor) * TENSOR.element_size(tensor)
-    return bool(size * _SMALL_VIEW <= TENSOR.untyped_storage(tensor).nbytes())
+    return bool(size(tensor) * _SMALL_VIEW <= TENSOR.untyped_storage(tensor).nbytes())
 
 
 def has_native_owner(tensor: object) -> bool:

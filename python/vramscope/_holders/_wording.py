@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .. import _native
 from . import _paths, _raw, _tensors
 from ._blame import Blame
 from ._roots import GARBAGE, HIDDEN, UNNAMED
@@ -48,19 +49,21 @@ _MEMOISED = "give the cache a small maxsize, call cache_clear(), or keep tensors
 _VIEW = "keep a .clone() of the slice: a view keeps all of its base alive"
 _GRADIENT = "set .grad to None once it is used, or stop keeping the tensor that has it"
 _TENSOR_ATTRIBUTE = "delete the attribute once it is used: it lives as long as its tensor"
-_HOOK = "remove the hook with its handle's remove(), or have it keep .detach().cpu()"
+_HOOK = "remove the hook with its handle's remove(), or have it keep {less}"
 _BUFFER = "update the buffer in place, or give it a fixed size"
 _DEFAULT = "default the argument to None: a mutable default is shared by all calls"
 _GENERATOR = "finish or close() the generator, or del the variable before it yields"
 _THREAD_LOCAL = "clear the thread-local after each use: it lives as long as its thread"
 _CLOSURE = "clear the captured variable, or drop the function that captured it"
 _CLASS = "clear the class attribute, or move it to the instance: all instances share it"
-_DEQUE = "give the deque a small maxlen, or keep .cpu() copies in it"
-_DICT = "delete entries once they are used, or keep .cpu() copies or numbers in them"
+_DEQUE = "give the deque a small maxlen, or keep {less} in it"
+_DICT = "delete entries once they are used, or keep {less} in them"
 _SET = "discard tensors once they are used, or keep them in a weakref.WeakSet"
-_LIST = "keep .cpu() copies or .item() numbers instead, or clear it once it is used"
-_TENSOR = "if it grows, collect the pieces on the CPU; otherwise del it once it is used"
-_OBJECT = "drop the reference once it is used, or move its tensors to the CPU"
+_LIST = "keep {less} instead, or clear it once it is used"
+_TENSOR = "keep only {less} of it if it grows, and otherwise del it once it is used"
+_OBJECT = "drop the reference once it is used, or have it keep {less}"
+# What to keep in place of a tensor. A copy on the CPU saves nothing where the tensor is there already.
+_LESS, _LESS_ON_HOST = ".cpu() copies or .item() numbers", ".item() numbers"
 
 
 def found(walk: Walk, blame: Blame) -> Words:
@@ -81,13 +84,25 @@ def found(walk: Walk, blame: Blame) -> Words:
         return "traceback", f"the traceback of {path}", _TRACEBACK
     if blame.through_cache:
         return "python", f"the cache of {path}", _MEMOISED
+    if not blame.through_graph and (advice := _native.advice_for_owner(_owners(name, place, values))):
+        return "python", path, advice
     if blame.through_graph:
         owner = values[-2] if len(values) > 1 else None
         gradient = _raw.is_a(owner, _tensors.TENSOR) and _tensors.is_gradient(owner, values[-1])
         return "autograd", f"the autograd graph of {path}", _GRADIENT_GRAPH if gradient else _GRAPH
     if _tensors.is_small_view(values[-1]):
         return "python", f"{path}, through a small view of a larger tensor", _VIEW
-    return "python", path, _fix_for_route(values, depth) or _fix_for_holder(values[depth])
+    fix = _fix_for_route(values, depth) or _fix_for_holder(values[depth])
+    return "python", path, fix.format(less=_LESS_ON_HOST if _tensors.is_on_host(values[-1]) else _LESS)
+
+
+def _owners(name: str, place: str, values: list[object]) -> list[str]:
+    """The first variable as `function:variable`, and the classes of the two innermost objects on
+    the path, with their bases. Containers and tensors do not count."""
+    objects = [it for it in values if not _raw.is_a(it, (_tensors.TENSOR, dict, list, tuple))]
+    classes = [base for it in objects[-2:] for base in _raw.bases(type(it))]
+    function = place.removeprefix("local to ").partition(" ")[0]
+    return [f"{function}:{name}", *(f"{_raw.class_module(it)}.{_raw.class_name(it)}" for it in classes)]
 
 
 def _fix_for_route(values: list[Any], depth: int) -> str | None:

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import torch
 
-from .. import _holders, _native
+from .. import _census, _holders, _native
 
 T = TypeVar("T")
 Found = list[tuple[_holders.Holder, str]]
@@ -37,6 +37,17 @@ def find(
     asked = [_holders.Group(*group) for group in groups]
     holders = _holders.search(asked, seconds, frames, hidden, scale)
     return [(holder, holder.basis) for holder in holders]
+
+
+def take_stock(
+    live: Sequence[tuple[int, int, int, bool]],
+    site_modules: Sequence[tuple[int, int]],
+    thread: int,
+    at_error: bool,
+) -> str:
+    """The inventory of these blocks, as JSON."""
+    _settle_in()
+    return _census.take_stock(live, site_modules, thread, at_error)
 
 
 def find_after_errors() -> Callable[..., Found]:

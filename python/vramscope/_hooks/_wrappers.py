@@ -1,28 +1,44 @@
-"""The three places where vramscope wraps PyTorch's Python, to learn what allocations cannot tell.
+"""The few places where vramscope wraps PyTorch's Python, to learn what allocations cannot tell.
 
 Modules and optimizers get no hooks: those cost time on every call and change what gets compiled.
 """
 
 import ctypes
 import functools
+import itertools
 import os
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from .. import _frames, _native
+from .._census import _samples
 from . import _search
+
+# More batches than a loader's workers are likely to be ahead of the job.
+_BATCHES_KEPT = 256
 
 
 def start(adapter: ctypes.PyDLL, cuda: bool) -> None:
     module_call = torch.nn.Module._wrapped_call_impl.__code__
     _frames.start_reading(module_call, os.path.dirname(torch.__file__))
-    _native.set_search(_search.find)
+    _native.set_search(_search.find, _search.take_stock)
+    _read_inputs(adapter)
     _wrap_backward(adapter if cuda else None)
     _wrap_loaders()
+    _note_indices()
     if not cuda:
         _spare_loader_workers(adapter)
+
+
+def _read_inputs(adapter: ctypes.PyDLL) -> None:
+    """Shows the native reader where a tensor's object has its shape."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        sample = torch.empty(0, device="cpu")
+        shape_of = ctypes.cast(adapter.vramscope_shape_of, ctypes.c_void_p).value or 0
+        _native.start_reading_inputs(torch._C.TensorBase, sample, sample._cdata, shape_of)
 
 
 def never_compiled(function: Callable[..., Any], nor_callees: bool = False) -> None:
@@ -66,6 +82,26 @@ def _wrap_loaders() -> None:
 
     never_compiled(observed)
     torch.utils.data.DataLoader.__iter__ = observed
+
+
+def _note_indices() -> None:
+    """Has each pass over a loader list its latest indices, so that an error can name its samples."""
+    passes = torch.utils.data.dataloader._BaseDataLoaderIter
+    next_index, serial = passes._next_index, itertools.count()
+
+    @functools.wraps(next_index)
+    def observed(reader: object) -> Any:
+        index = next_index(reader)
+        # Any other kind of index could keep the job's objects alive.
+        first = index[0] if type(index) is list and index else index
+        if type(first) is int:
+            if _samples.RECORD not in vars(reader):
+                vars(reader)[_samples.RECORD] = deque(maxlen=_BATCHES_KEPT)
+            vars(reader)[_samples.RECORD].append((next(serial), index))
+        return index
+
+    never_compiled(observed)
+    passes._next_index = observed
 
 
 def _spare_loader_workers(adapter: ctypes.PyDLL) -> None:

@@ -3,10 +3,11 @@
 //!
 //! A report may come from a damaged file, so nothing here trusts its numbers or its indices.
 
+pub mod census;
 pub mod places;
 pub mod sites;
 
-use crate::diagnose::{CardLedger, Finding, Kind, Line, Purpose, Stack, Verdict};
+use crate::diagnose::{CardLedger, Finding, Kind, Line, Purpose, RemedyKind, Stack, Verdict};
 use crate::report::{DeviceFinding, DeviceReport, Report};
 use crate::units::{count, grouped, size, total};
 use std::collections::BTreeMap;
@@ -15,6 +16,10 @@ use std::collections::BTreeMap;
 pub const NO_STACK: &str = "code with no Python stack";
 /// How many of the user's calling lines [`route`] gives.
 const MAX_CALLERS: usize = 2;
+/// A card is nearly full with less than one part in `FULL` free, and much of it is idle with more than
+/// one part in `MUCH_IDLE` cached.
+const FULL: u64 = 10;
+const MUCH_IDLE: u64 = 4;
 
 /// Splits a report's problems into the finding behind the verdict (`None` if the verdict is
 /// healthy) and all the others.
@@ -29,7 +34,11 @@ pub fn line_label(finding: &Finding) -> Option<&'static str> {
     use Verdict::*;
     match finding.verdict() {
         Outside => None,
-        Capacity => Some("most is from"),
+        Capacity => Some(match finding.remedies.first().map(|it| it.kind) {
+            Some(RemedyKind::NoGrad) => "recorded at",
+            Some(RemedyKind::Release | RemedyKind::Chunk) => "allocated at",
+            _ => "most is from",
+        }),
         Fragmentation => Some("pinned by"),
         Leak | Garbage | Spike | StreamCache | Pending | Healthy => Some("allocated at"),
     }
@@ -93,4 +102,31 @@ pub fn card_parts(card: &CardLedger) -> [(u64, &'static str); 6] {
         (card.outside, "outside PyTorch"),
         (card.free, "free"),
     ]
+}
+
+/// Writes `1.0 GiB live + 2.0 MiB cached`. Parts of 0 bytes are left out, except the first.
+pub fn sum(parts: &[(u64, &str)]) -> String {
+    let parts = parts.iter().enumerate().filter(|&(at, &(bytes, _))| at == 0 || bytes > 0);
+    Vec::from_iter(parts.map(|(_, &(bytes, name))| format!("{} {name}", size(bytes)))).join(" + ")
+}
+
+/// One line on a device that the verdict is not about.
+pub fn in_brief(device: &DeviceReport) -> String {
+    let (allocated, reserved) = (size(device.peak_allocated), size(device.peak_reserved));
+    let steps = count(device.steps, "step");
+    format!("{}: peak {allocated} allocated, {reserved} reserved, in {steps}", device.name)
+}
+
+/// A warning if the card ends nearly full while much of it is idle cache. PyTorch would release that
+/// for itself, but NCCL, cuBLAS and other processes fail instead.
+pub fn idle_cache(device: &DeviceReport) -> Option<String> {
+    let card = device.card.as_ref().filter(|_| device.driver == "cuda" && device.fatal_error().is_none())?;
+    (card.free < card.total / FULL && card.cached > card.total / MUCH_IDLE).then(|| {
+        format!(
+            "{} on {} is cached and unused, which leaves other libraries {}. If one of them fails for memory, call torch.cuda.empty_cache() before it.",
+            size(card.cached),
+            device.name,
+            size(card.free),
+        )
+    })
 }

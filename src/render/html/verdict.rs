@@ -16,7 +16,7 @@ const MAX_MENTIONS: usize = 3;
 fn headline(report: &Report) -> (String, String) {
     let parts = report.headline();
     let device = parts.subject.as_ref().map(|(_, device)| format!(" on {device}"));
-    (name(report.verdict) + &device.unwrap_or_default(), parts.with_outlook(parts.evidence.clone()))
+    (capitalised(report.title()) + &device.unwrap_or_default(), parts.with_outlook(parts.evidence.clone()))
 }
 
 /// The document's title, such as `Leak on cuda:0 · train.py · vramscope`.
@@ -109,7 +109,9 @@ fn terms(finding: &Finding) -> Html {
     let origin = facts::line_label(finding).map(|label| fact(&capitalised(label), line));
     let holds = facts::holds(finding).map(|text| fact("Holds", html!("{}", text)));
     let holder = finding.holder.as_ref().map(|holder| fact("Held by", html!("{}", holder.path)));
-    html!("{}{}{}<dt class=fix>Fix<dd class=fix>{}", origin, holds, holder, finding.advice)
+    let others = finding.remedies.iter().skip(1).take(2).map(|it| fact("Or", html!("{}", it.text)));
+    let others: Html = others.collect();
+    html!("{}{}{}<dt class=fix>Fix<dd class=fix>{}{}", origin, holds, holder, finding.advice, others)
 }
 
 /// The source, stack and largest sites of a finding. Empty for memory outside the allocator.
@@ -141,7 +143,9 @@ fn circumstances(report: &Report, device: &DeviceReport) -> Html {
         .map(|miss| fact("Near miss", html!("{}: {}", place(miss.stack.own_line()), miss.summary)));
     let recovered = facts::recovered(device).map(|text| fact("Got over", html!("{}", text)));
     let steady = facts::steady(report, device).map(|text| fact("Steady", html!("{}", text)));
-    html!("{}{}{}{}", failed, miss, recovered, steady)
+    let roles = facts::census::roles(device).map(|text| fact("By role", html!("{}", text)));
+    let batch = facts::census::batch(device).map(|text| fact("Batch", html!("{}", text)));
+    html!("{}{}{}{}{}{}", failed, miss, recovered, steady, roles, batch)
 }
 
 /// The section that shows `preface`, the text about the whole run. Empty if there is none.

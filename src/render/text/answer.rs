@@ -19,7 +19,7 @@ pub(super) fn source<'a>(report: &'a Report, line: &Line) -> Option<&'a str> {
 pub(super) fn write(sheet: &mut Sheet, report: &Report, tags: &[String]) {
     let tags = if tags.is_empty() { String::new() } else { format!(" ({})", tags.join("; ")) };
     let headline = |summary: &str| format!("vramscope{tags}: {summary}");
-    let (colour, title) = (Colour::of(report.verdict), report.verdict.title());
+    let (colour, title) = (Colour::of(report.verdict), report.title());
     let Some(DeviceFinding { finding, .. }) = facts::problems(report).0 else {
         return sheet.headline(&headline(&report.summary), colour, title);
     };
@@ -34,7 +34,7 @@ pub(super) fn write(sheet: &mut Sheet, report: &Report, tags: &[String]) {
     let needs = |summary: &str| sheet.hang(&headline(summary)).len();
     let parts = report.headline();
     let (summary, later) =
-        report.summary.split_at(first_part(&parts, room, source.is_some(), needs));
+        report.summary.split_at(first_part(report.claim(&parts), &parts, room, source.is_some(), needs));
     let (later, mut spare) = (later.trim_start(), room.saturating_sub(needs(summary)));
     sheet.headline(&headline(summary), colour, title);
 
@@ -68,6 +68,7 @@ pub(super) fn write(sheet: &mut Sheet, report: &Report, tags: &[String]) {
         sheet.lines("held by", lines);
     }
     sheet.row("fix", &finding.advice);
+    finding.remedies.iter().skip(1).for_each(|remedy| sheet.row("or", &remedy.text));
     cut.into_iter().for_each(|(label, text)| sheet.row(label, text));
 }
 
@@ -75,12 +76,13 @@ pub(super) fn write(sheet: &mut Sheet, report: &Report, tags: &[String]) {
 /// it if none do. A forecast is also left for later if that makes room for the source line. `needs`
 /// counts the lines that a text takes.
 fn first_part(
+    claim: String,
     parts: &Headline,
     room: usize,
     has_source: bool,
     needs: impl Fn(&str) -> usize,
 ) -> usize {
-    let (claim, whole) = (parts.claim(), parts.with_outlook(parts.claim()));
+    let whole = parts.with_outlook(claim.clone());
     if parts.is_forecast && has_source && needs(&claim) < room && needs(&whole) >= room {
         return claim.len();
     }

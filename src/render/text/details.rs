@@ -1,11 +1,13 @@
 //! The rows of a text report that follow the answer: other findings, and how the job ran.
 
 use super::sheet::Sheet;
-use crate::render::facts;
+use crate::render::facts::{self, census, sum};
 use crate::report::{DeviceFinding, DeviceReport, Report};
-use crate::units::{count, size};
+use crate::units::{count, grouped, size};
 
 const MAX_OTHER_PROBLEMS: usize = 3;
+/// More devices than any host has. A damaged report can list any number.
+const MAX_DEVICES: usize = 64;
 
 /// Appends more about the verdict's finding, then the other problems, then the main device's rows.
 pub(super) fn write(sheet: &mut Sheet, report: &Report) {
@@ -26,6 +28,16 @@ pub(super) fn write(sheet: &mut Sheet, report: &Report) {
         facts::steady(report, device).inspect(|text| sheet.row("steady", text));
         course(sheet, device);
         ending(sheet, device);
+        census::modules(device).inspect(|text| sheet.row("modules", text));
+        census::tensors(device).for_each(|(label, text)| sheet.row(label, &text));
+        census::batch(device).inspect(|text| sheet.row("batch", text));
+    }
+    let is_main = |it: &DeviceReport| report.main_device().is_some_and(|main| std::ptr::eq(main, it));
+    for device in report.devices.iter().take(MAX_DEVICES) {
+        if !is_main(device) {
+            sheet.row("also used", &facts::in_brief(device));
+        }
+        facts::idle_cache(device).inspect(|text| sheet.row("idle cache", text));
     }
 }
 
@@ -46,12 +58,20 @@ fn course(sheet: &mut Sheet, device: &DeviceReport) {
 /// Appends the fatal request and the card at that moment, or else the peaks and the last step.
 fn ending(sheet: &mut Sheet, device: &DeviceReport) {
     if let Some(error) = device.fatal_error() {
-        sheet.row("failed", &format!("asking for {}{}", size(error.requested), error.stack.at()));
-        let parts = sum(&facts::card_parts(&error.card));
+        let (asked, place) = (size(error.requested), error.stack.at());
+        // The headline of a lack of capacity has neither the verdict nor the step.
+        let when = match device.census {
+            Some(_) => format!(", in step {} ({})", grouped(error.step), error.verdict.title()),
+            None => String::new(),
+        };
+        sheet.row("failed", &format!("asking for {asked}{place}{when}"));
+        let [live, rest @ ..] = facts::card_parts(&error.card);
+        let parts = sum(&[&census::parts(device).unwrap_or(vec![live]), &rest[..]].concat());
         return sheet.row("card", &format!("{} = {parts}", size(error.card.total)));
     }
     let (allocated, reserved) = (size(device.peak_allocated), size(device.peak_reserved));
     sheet.row("peak", &format!("{allocated} allocated, {reserved} reserved"));
+    census::roles(device).inspect(|text| sheet.row("by role", text));
     if let Some(usage) = device.timeline.last().map(|row| row.usage) {
         let in_use = usage.allocated.saturating_add(usage.pending).saturating_sub(usage.rounding);
         let parts = sum(&[
@@ -64,10 +84,4 @@ fn ending(sheet: &mut Sheet, device: &DeviceReport) {
         let text = format!("{reserved} reserved = {parts}; largest free block {largest}");
         sheet.row("last step", &text);
     }
-}
-
-/// Writes `1.0 GiB live + 2.0 MiB cached`. Parts of 0 bytes are left out, except the first.
-fn sum(parts: &[(u64, &str)]) -> String {
-    let parts = parts.iter().enumerate().filter(|&(at, &(bytes, _))| at == 0 || bytes > 0);
-    Vec::from_iter(parts.map(|(_, &(bytes, name))| format!("{} {name}", size(bytes)))).join(" + ")
 }

@@ -147,7 +147,7 @@ impl View {
     /// One line on how far the job is.
     pub fn status(&self) -> String {
         let (report, members) = (self.report(), &self.run.members);
-        let mut parts = vec![report.verdict.title().to_owned()];
+        let mut parts = vec![report.title().to_owned()];
         if let Some(device) = report.main_device() {
             parts.push(format!("step {}", grouped(device.steps)));
             parts.extend(device.timeline.last().map(|row| {

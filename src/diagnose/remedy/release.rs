@@ -1,0 +1,205 @@
+//! Memory that a name keeps for no use: variables that are not read again, exceptions, what an
+//! earlier step left, and spent gradients.
+
+use super::scene::{Scene, at, largest};
+use super::{Class, Proposal, Remedy, RemedyKind, capitalised};
+use crate::diagnose::census::{Keeper, KeeperKind, Part, TensorRole};
+use crate::diagnose::finding::{Holder, HolderKind};
+use crate::track::{Amount, SiteId, Topic, Work};
+use crate::units::size;
+
+const WASTE: (RemedyKind, Class) = (RemedyKind::Release, Class::Waste);
+/// What holds less than one part in this many of the live bytes is not worth a remedy.
+const WORTHWHILE: u64 = 50;
+/// The fix for blocks whose holder has not been searched for.
+const UNSEARCHED: &str =
+    "Something keeps these tensors. Keep numbers (.item()) instead, or let go of them once they are used";
+
+pub(super) fn propose(scene: &Scene) -> Vec<Proposal> {
+    let keepers = scene.inventory.iter().flat_map(|it| &it.keepers);
+    let mut all = Vec::from_iter(keepers.map(|keeper| of_keeper(scene, keeper)));
+    let taken = Vec::from_iter(all.iter().flat_map(|it| &it.sites).map(|it| it.0));
+    all.extend(of_holders(scene, &taken).into_iter().chain(spent_gradients(scene)));
+    all.retain(|it| it.weight >= scene.card.live / WORTHWHILE);
+    all
+}
+
+/// Whether most of these bytes were read from a file.
+fn is_loaded(scene: &Scene, sites: &[(SiteId, Amount)]) -> bool {
+    largest(sites).is_some_and(|it| scene.tracker.stacks().traits(it).topic == Some(Topic::Checkpoint))
+}
+
+fn of_keeper(scene: &Scene, keeper: &Keeper) -> Proposal {
+    let is_known = |site: u32| scene.moment.stocks.iter().any(|it| it.site.0 == site);
+    let sites = keeper.sites.iter().filter(|it| is_known(it.0));
+    let sites = Vec::from_iter(sites.map(|&(site, bytes, blocks)| (SiteId(site), Amount { bytes, blocks })));
+    let bytes = size(crate::units::total(sites.iter().map(|it| it.1.bytes)));
+    let (names, place) = (keeper.names.join(", "), &keeper.place);
+    let collect = if keeper.in_cycle { ", then call gc.collect()" } else { "" };
+    let here = scene.calling_line(scene.moment.asking.site).unwrap_or("this point".into());
+    let (kind, path, claim, edit) = match keeper.kind {
+        KeeperKind::Variables | KeeperKind::CellVariables => {
+            let (they, them) = if keeper.names.len() == 1 { ("it is", "it") } else { ("they are", "them") };
+            let (kind, graph) = match keeper.through_graph {
+                true => (HolderKind::Autograd, "the autograd graph of "),
+                false => (HolderKind::Python, ""),
+            };
+            let (reader, edit) = match keeper.kind {
+                KeeperKind::CellVariables => (
+                    "this cell does not read again",
+                    format!("If no later cell needs {them}, run del {names}{collect}."),
+                ),
+                _ if is_loaded(scene, &sites) => (
+                    "the job does not read again",
+                    format!("Add del {names} once {they} loaded{collect}, or load with map_location=\"cpu\"."),
+                ),
+                _ if keeper.is_reassigned => (
+                    "is about to be replaced",
+                    format!("Add del {names} once {they} used{collect}: the old value lives on while the next is made."),
+                ),
+                _ => (
+                    "the job does not read again",
+                    format!("Add del {names} once {they} used, before {here}{collect}."),
+                ),
+            };
+            let claim = format!("{bytes} of the card is kept by {names}, which {reader}.");
+            (kind, format!("{graph}{names}, {place}"), claim, edit)
+        }
+        KeeperKind::Handler => (
+            HolderKind::Traceback,
+            "the traceback of the exception that is being handled".into(),
+            format!("{bytes} of the card is kept by the frames of an attempt that has failed."),
+            format!("Try again after the except block, not inside it{collect}: the exception keeps the failed attempt's variables until then."),
+        ),
+        KeeperKind::Shell => (
+            HolderKind::Traceback,
+            "the traceback of sys.last_value, the last exception that the shell showed".into(),
+            format!("{bytes} of the card is kept by the traceback of an earlier cell."),
+            "After a cell fails or is interrupted, run traceback.clear_frames(sys.last_traceback) and gc.collect().".into(),
+        ),
+        KeeperKind::Exception => {
+            let name = keeper.names.first().map_or("error", String::as_str);
+            let path = match keeper.names.is_empty() {
+                true => format!("the traceback of an exception from {place}"),
+                false => format!("the traceback of {name}, {place}"),
+            };
+            (
+                HolderKind::Traceback,
+                path,
+                format!("{bytes} of the card is kept by the traceback of a stored exception."),
+                format!("Keep str({name}) in place of the exception, or call traceback.clear_frames({name}.__traceback__){collect}."),
+            )
+        }
+    };
+    let found = largest(&sites).and_then(|site| scene.holders.get(&site)).filter(|it| it.kind == kind && names.is_empty());
+    let holder = found.cloned().or(Some(Holder { kind, path, advice: String::new() }));
+    Proposal { holder, ..scene.freeing(WASTE, claim, edit, sites) }
+}
+
+/// The first words of a holder's path, if they are a name in the job's code.
+fn name_of(holder: &Holder) -> Option<&str> {
+    let first = holder.path.split(", ").next()?;
+    match holder.kind {
+        HolderKind::Python => Some(first),
+        HolderKind::Autograd => first.strip_prefix("the autograd graph of "),
+        HolderKind::Traceback => first.strip_prefix("the traceback of "),
+        HolderKind::Cycle | HolderKind::Unknown => None,
+    }
+}
+
+/// The remedy for blocks that pile up under `holder`.
+pub(crate) fn of_holder(holder: Option<&Holder>, bytes: u64) -> Remedy {
+    let advice = holder.map_or(UNSEARCHED, |it| &it.advice).trim_end_matches('.');
+    let kind = match holder.map(|it| it.kind) {
+        Some(HolderKind::Cycle) => RemedyKind::Collect,
+        Some(HolderKind::Autograd) => RemedyKind::NoGrad,
+        _ => RemedyKind::Release,
+    };
+    let cycle = holder.and_then(|it| it.path.strip_prefix("a reference cycle through "));
+    let text = match (holder.and_then(name_of), cycle.and_then(|it| it.split(", unreachable").next())) {
+        (_, Some(member)) => format!("{}. It goes through {member}.", capitalised(advice)),
+        // A library's advice is whole sentences, and names its own settings.
+        (Some(name), _) if advice.starts_with(char::is_lowercase) => format!("For {name}, {advice}."),
+        _ => format!("{}.", capitalised(advice)),
+    };
+    Remedy::new(kind, text, Some(bytes))
+}
+
+/// One proposal for each holder that a search has found of what earlier steps or the set-up left.
+/// Nothing shows that the job will not read such blocks again, so none is sure to be enough.
+fn of_holders(scene: &Scene, taken: &[SiteId]) -> Vec<Proposal> {
+    use TensorRole::*;
+    let is_left = |part: &Part| {
+        let site = part.stock.site;
+        (part.role == Held || part.is_old && matches!(part.role, Inputs | Other) || part.role == Inputs && part.stock.steps == 0 && part.group.is_some_and(|it| it.role.is_none()))
+            && !taken.contains(&site)
+            && !scene.moment.leaking.contains(&site)
+    };
+    let holder = |part: &Part| scene.holders.get(&part.stock.site).filter(|it| name_of(it).is_some());
+    let mut keys = Vec::new();
+    for key in scene.parts.iter().filter(|it| is_left(it)).map(|it| (holder(it), it.role == Held)) {
+        if !keys.contains(&key) && (key.0.is_some() || key.1) {
+            keys.push(key);
+        }
+    }
+    let propose = |(found, is_held): (Option<&Holder>, bool)| {
+        let sites = scene.sites(|it| is_left(it) && holder(it) == found && (it.role == Held) == is_held);
+        let bytes = size(sites.iter().map(|it| it.1.bytes).sum());
+        let line = at(largest(&sites).and_then(|site| scene.line(site)));
+        let name = found.and_then(name_of);
+        let keeper = name.unwrap_or("something");
+        let remedy = of_holder(found, 0);
+        let is_a_librarys = found.is_some_and(|it| !it.advice.starts_with(char::is_lowercase));
+        let (class, origin, edit) = match () {
+            () if is_loaded(scene, &sites) => (
+                Class::Waste,
+                "was read from a file",
+                format!("Load the file{line} with map_location=\"cpu\", so that {keeper} does not keep it on the card."),
+            ),
+            () if !is_held => (
+                Class::Size,
+                "is data",
+                format!("Keep {keeper} in host memory, and move only the part that each step needs."),
+            ),
+            () if is_a_librarys || remedy.kind == RemedyKind::NoGrad => (Class::Waste, "is from earlier steps", remedy.text),
+            () => (
+                Class::Waste,
+                "is from earlier steps",
+                format!("Unless it is needed later, drop {} before the next step.", name.map_or(format!("what is made{line}"), Into::into)),
+            ),
+        };
+        let claim = format!("{bytes} of the card {origin}, and {keeper} keeps it.");
+        let proposal = scene.freeing((remedy.kind, class), claim, edit, sites);
+        Proposal {
+            enough: proposal.enough.filter(|enough| !enough),
+            // Without a name there is no edit to make.
+            is_credible: proposal.is_credible && found.is_some(),
+            holder: found.cloned(),
+            ..proposal
+        }
+    };
+    keys.into_iter().map(propose).collect()
+}
+
+/// Gradients that an update has used. The code shows that if it clears them before it next needs them.
+/// It is also likely wherever no pass is under way that could add to them.
+fn spent_gradients(scene: &Scene) -> Option<Proposal> {
+    let (inventory, optimizer) = (scene.inventory?, scene.optimizer()?);
+    let is_sure = inventory.comes_before("zero_grad", "backward") && inventory.comes_before("zero_grad", "step");
+    let is_needed = inventory.comes_before("backward", "train") || inventory.comes_before("step", "train");
+    let in_update = matches!(scene.moment.asking.traits.work, Work::Backward | Work::Optimizer);
+    if in_update || is_needed && !is_sure || optimizer.gradients == 0 {
+        return None;
+    }
+    let sites = scene.sites(|part| part.role == TensorRole::Gradients);
+    let (bytes, name) = (size(sites.iter().map(|it| it.1.bytes).sum()), optimizer.name.as_deref().unwrap_or("optimizer"));
+    let claim = format!("{bytes} of the card is gradients that are left from the last update.");
+    let edit = format!("Call {name}.zero_grad() right after {name}.step(), and leave set_to_none on.");
+    let proposal = scene.freeing(WASTE, claim, edit, sites);
+    // They come back in the next backward pass, so this cannot help a job that then has no room.
+    let enough = proposal.enough.filter(|&enough| is_sure || !enough);
+    let comes_back = is_needed && scene.standing_need() > scene.card.room();
+    let is_training = is_needed && scene.of_role(TensorRole::Activations) > 0;
+    let enough = if comes_back { Some(false) } else { enough.filter(|&it| !it || !is_training) };
+    Some(Proposal { enough, is_credible: proposal.is_credible && !comes_back, ..proposal })
+}

@@ -1,0 +1,284 @@
+//! All that remedies are drawn from, and the one test of whether an edit is enough.
+
+use super::libraries::{self, Edit};
+use super::{Class, Proposal, Remedy, RemedyKind};
+use crate::diagnose::card::CardLedger;
+use crate::diagnose::census::{self, Inventory, Optimizer, Part, Stock, TensorRole};
+use crate::diagnose::finding::Holders;
+use crate::diagnose::fit::Fit;
+use crate::diagnose::stack::Line;
+use crate::diagnose::thresholds::SUBSTANTIAL;
+use crate::pool::Pool;
+use crate::track::{Amount, Fitted, Input, Role, SiteId, Topic, Tracker, Work};
+use rustc_hash::FxHashMap;
+
+/// The job at an error, as far as the tracker knew it.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Moment {
+    pub stocks: Vec<Stock>,
+    /// The site of the request, and its size.
+    pub asking: Stock,
+    pub request: u64,
+    /// The most that would have been live in this step, if one like it has finished before.
+    pub need: Option<u64>,
+    /// The input of the step's model, and what earlier steps of the loop were given.
+    pub input: Option<Input>,
+    pub fitted: Option<Fitted>,
+    /// The largest batch, if earlier steps show it.
+    pub estimate: Option<Fit>,
+    pub leaking: Vec<SiteId>,
+    pub steps: u64,
+    pub has_run_backward: bool,
+    pub peak_before_update: u64,
+}
+
+impl Moment {
+    /// The moment at which `site` was refused `request` bytes.
+    pub fn new(
+        pool: &Pool,
+        tracker: &Tracker,
+        card: &CardLedger,
+        (site, request): (SiteId, u64),
+        leaking: Vec<SiteId>,
+    ) -> Self {
+        let mut stocks = Stock::all_now(tracker);
+        let asleep = pool.stats().allocated_bytes.now().saturating_sub(card.live);
+        census::leave_out_unmapped(&mut stocks, asleep, pool);
+        let asking = Stock::now(site, tracker);
+        // An earlier step rose by its swing. This one is taken to be as much larger as its request
+        // is, and to stand on whatever is new since.
+        let need = asking.habits.swing.map(|swing| {
+            let usual = tracker.ledger().site(site).and_then(|it| it.largest_before());
+            let factor = usual.map_or(1.0, |usual| (request as f64 / usual as f64).max(1.0));
+            let floor = tracker.last_step().1.max(stocks.iter().map(|it| it.old).sum());
+            let novel: u64 = stocks.iter().filter(|it| it.steps == 0).map(Stock::young).sum();
+            let expected = (floor + novel).saturating_add((swing as f64 * factor) as u64);
+            expected.max(card.live + request)
+        });
+        let call = tracker.inputs().open();
+        let fitted = call.and_then(|call| tracker.inputs().fitted(call.site));
+        let per_sample = |input: Input| input.bytes() / input.batch();
+        let is_like_before = need.is_some()
+            && leaking.is_empty()
+            && tracker.log().highest().zip(call).is_some_and(|(step, call)| {
+                // An evaluation that keeps more and more, as generation does, has no usual step.
+                let is_level = step.training || tracker.last_step().1 <= step.floor;
+                let same_kind = step.training == asking.habits.before_backward.is_some()
+                    || matches!(asking.traits.work, Work::Backward | Work::Optimizer);
+                let was = step.call.map_or(0, |it| per_sample(it.input));
+                is_level && same_kind && per_sample(call.input) <= was
+            });
+        let estimate = is_like_before.then(|| Fit::estimate(pool, tracker, card.room())).flatten();
+        Self {
+            stocks,
+            asking,
+            request,
+            need,
+            input: call.map(|call| call.input),
+            fitted,
+            estimate,
+            leaking,
+            steps: tracker.clock().now().steps,
+            has_run_backward: tracker.passes().has_run_backward(),
+            peak_before_update: tracker.passes().peak_before_update(),
+        }
+    }
+}
+
+/// An error with its census.
+pub(crate) struct Scene<'a> {
+    pub moment: &'a Moment,
+    pub card: &'a CardLedger,
+    pub shortfall: u64,
+    pub parts: Vec<Part<'a>>,
+    /// What a copy saw at this error.
+    pub inventory: Option<&'a Inventory>,
+    pub holders: &'a Holders,
+    pub tracker: &'a Tracker,
+    /// The sites and the excess of a spike that would explain the error.
+    pub spike: Option<(&'a crate::diagnose::Finding, u64)>,
+}
+
+impl Scene<'_> {
+    /// The bytes of the parts that `is_wanted` picks.
+    pub fn bytes(&self, is_wanted: impl Fn(&Part) -> bool) -> u64 {
+        self.parts.iter().filter(|part| is_wanted(part)).map(|part| part.bytes).sum()
+    }
+
+    /// The bytes that have this role.
+    pub fn of_role(&self, role: TensorRole) -> u64 {
+        self.bytes(|part| part.role == role)
+    }
+
+    /// The sites of the parts that `is_wanted` picks. A site's blocks are divided by its bytes.
+    pub fn sites(&self, is_wanted: impl Fn(&Part) -> bool) -> Vec<(SiteId, Amount)> {
+        let mut sites = FxHashMap::<SiteId, (u64, Amount)>::default();
+        for part in self.parts.iter().filter(|part| is_wanted(part)) {
+            sites.entry(part.stock.site).or_insert((0, part.stock.held)).0 += part.bytes;
+        }
+        let amount = |(site, (bytes, held)): (_, (u64, Amount))| {
+            let blocks = (held.blocks as f64 * bytes as f64 / held.bytes.max(1) as f64).ceil();
+            (site, Amount { bytes, blocks: blocks as u64 })
+        };
+        sites.into_iter().map(amount).collect()
+    }
+
+    /// `sites`, as they would be if the request had been met.
+    pub fn with_request(&self, mut sites: Vec<(SiteId, Amount)>) -> Vec<(SiteId, Amount)> {
+        let (site, asked) = (self.moment.asking.site, Amount { bytes: self.moment.request, blocks: 1 });
+        match sites.iter_mut().find(|it| it.0 == site) {
+            Some((_, amount)) => *amount += asked,
+            None => sites.push((site, asked)),
+        }
+        sites
+    }
+
+    /// The live bytes and the request together.
+    pub fn demand(&self) -> u64 {
+        self.card.live + self.moment.request
+    }
+
+    /// Whether the request is for weights, as when a model is built, loaded or moved.
+    pub fn asks_for_weights(&self) -> bool {
+        let traits = self.moment.asking.traits;
+        traits.work == Work::Parameters || matches!(traits.topic, Some(Topic::Weights | Topic::Checkpoint))
+    }
+
+    /// Whether the request's size depends on the batch.
+    pub fn request_scales(&self) -> bool {
+        let traits = self.moment.asking.traits;
+        !self.asks_for_weights() && traits.work != Work::Optimizer && traits.topic != Some(Topic::Communication)
+    }
+
+    /// The largest optimizer that a copy saw.
+    pub fn optimizer(&self) -> Option<&Optimizer> {
+        self.inventory?.optimizers.iter().max_by_key(|it| it.parameters)
+    }
+
+    /// The bytes of gradients and of state that the optimizer is sure to add to what it has.
+    pub fn yet_to_come(&self) -> (u64, u64) {
+        let is_training = self.moment.asking.traits.work == Work::Optimizer
+            || self.inventory.is_some_and(|it| it.comes_before("backward", "train") || it.comes_before("step", "train"));
+        self.optimizer().filter(|_| is_training).map_or((0, 0), |it| {
+            // A parameter that has no gradient after a backward pass may never get one.
+            let in_update = self.moment.asking.traits.work == Work::Optimizer;
+            let trained = if in_update { it.gradients } else { it.parameters };
+            let state = trained.saturating_mul(libraries::states_per_parameter(it));
+            (trained.saturating_sub(it.gradients), state.saturating_sub(it.state))
+        })
+    }
+
+    /// The bytes that the job needs whatever its batch: all that lasts, once its optimizer has run.
+    pub fn standing_need(&self) -> u64 {
+        use TensorRole::*;
+        let (gradients, state) = self.yet_to_come();
+        let lasts = |it: &Part| it.is_old || !matches!(it.role, Activations | Temporaries | Inputs | KvCache);
+        crate::units::total([self.bytes(lasts), gradients, state])
+    }
+
+    /// Whether the step would finish with `saved` fewer bytes live. It is sure not to if the request
+    /// or what lasts still exceeds the card. It is sure to only if a step like it has finished.
+    pub fn is_enough(&self, saved: u64) -> Option<bool> {
+        let room = self.card.room();
+        if self.demand().max(self.standing_need()).saturating_sub(saved) > room {
+            return Some(false);
+        }
+        let unusable = self.card.reserved() - self.card.live;
+        let fits = |need: &u64| need.saturating_add(unusable).saturating_sub(saved) <= room;
+        self.moment.need.filter(fits).map(|_| true)
+    }
+
+    /// A proposal that frees the bytes of `sites`. Where the run cannot tell if that is enough, it
+    /// is credible only if it covers the shortfall and is a substantial part of what is live.
+    pub fn freeing(
+        &self,
+        (kind, class): (RemedyKind, Class),
+        claim: String,
+        edit: String,
+        sites: Vec<(SiteId, Amount)>,
+    ) -> Proposal {
+        let bytes = crate::units::total(sites.iter().map(|(_, amount)| amount.bytes));
+        let enough = self.is_enough(bytes);
+        let is_large = bytes >= self.shortfall && bytes >= self.card.live / 100 * SUBSTANTIAL;
+        let is_credible = enough.unwrap_or(is_large);
+        let (weight, bytes) = (bytes, Some(bytes));
+        Proposal { kind, class, claim, edit, bytes, enough, states_gain: true, weight, is_credible, sites, holder: None }
+    }
+
+    /// A remedy of the cause that the verdict blames, as a proposal. `at` is its place among those.
+    pub fn blamed(&self, remedy: &Remedy, at: usize) -> Proposal {
+        let is_stated = remedy.kind == RemedyKind::Setting;
+        let judged = remedy.bytes.filter(|_| !is_stated).and_then(|bytes| self.is_enough(bytes));
+        Proposal {
+            bytes: remedy.bytes,
+            // The verdict has found that these bytes cover the request.
+            enough: remedy.enough.or(judged.filter(|&it| it && at == 0)),
+            states_gain: !is_stated,
+            weight: u64::MAX - at as u64,
+            is_credible: true,
+            ..self.freeing((remedy.kind, Class::Blamed), String::new(), remedy.text.clone(), Vec::new())
+        }
+    }
+
+    /// The proposal for gaps that cover the request, in a step that probably needs more.
+    pub fn gaps(&self) -> Proposal {
+        let edit = format!(
+            "expandable_segments:True in PYTORCH_CUDA_ALLOC_CONF may win back up to {} of gaps. That would meet this request, and probably not the rest of the step.",
+            crate::units::size(self.card.cached)
+        );
+        let proposal = self.freeing((RemedyKind::Setting, Class::Size), String::new(), edit, Vec::new());
+        let enough = self.moment.need.map(|_| false);
+        Proposal { bytes: Some(self.card.cached), enough, states_gain: false, is_credible: false, ..proposal }
+    }
+
+    /// The batch of the step that failed, and the largest that fits.
+    pub fn fit(&self) -> Option<Fit> {
+        use TensorRole::*;
+        let input = self.moment.input?;
+        let is_fixed = |it: &Part| matches!(it.role, Parameters | Buffers | Gradients | OptimizerState | Workspace);
+        let fixed = self.bytes(is_fixed) + if self.request_scales() { 0 } else { self.moment.request };
+        let ceiling = Fit::ceiling(input, fixed, self.demand().saturating_sub(fixed), self.card.room());
+        // An estimate that this very error contradicts is no use.
+        let estimate = self.moment.estimate.clone().filter(|it| it.largest_batch <= ceiling.largest_batch);
+        Some(match estimate {
+            Some(it) => Fit { need_bytes: self.moment.need, bound: it.bound, largest_batch: it.largest_batch, ..ceiling },
+            None => ceiling,
+        })
+    }
+
+    /// How the framework that runs the job, or that made its model, spells an edit.
+    pub fn setting(&self, edit: Edit) -> Option<&'static str> {
+        self.setting_at(edit, self.moment.asking.site)
+    }
+
+    /// As [`Self::setting`], for the framework on the stack of `site`.
+    pub fn setting_at(&self, edit: Edit, site: SiteId) -> Option<&'static str> {
+        let models = self.inventory.into_iter().flat_map(|it| it.running_model().or(it.models.first()));
+        let lines = || self.tracker.stacks().lines(site).map(|it| it.0);
+        libraries::setting(edit, lines, models.map(|it| &*it.library).next().unwrap_or_default())
+    }
+
+    /// The user's innermost line of a site, as in `job.py:12`, or else the innermost of all.
+    pub fn line(&self, site: SiteId) -> Option<String> {
+        let lines = || self.tracker.stacks().lines(site);
+        lines().find(|it| !it.0.library).or(lines().next()).map(|it| Line::of(it).place())
+    }
+
+    /// The user's line that calls the model in which a site lies, or else as [`Self::line`].
+    pub fn calling_line(&self, site: SiteId) -> Option<String> {
+        let lines = Vec::from_iter(self.tracker.stacks().lines(site));
+        let outside = lines.iter().rposition(|it| it.0.role == Role::Model).map_or(0, |at| at + 1);
+        let own = lines[outside..].iter().find(|it| !it.0.library);
+        own.map(|&it| Line::of(it).place()).or_else(|| self.line(site))
+    }
+}
+
+/// The site with the most bytes.
+pub(super) fn largest(sites: &[(SiteId, Amount)]) -> Option<SiteId> {
+    sites.iter().max_by_key(|(site, amount)| (amount.bytes, *site)).map(|it| it.0)
+}
+
+/// ` at job.py:12`, or nothing for a site with no stack.
+pub(super) fn at(line: Option<String>) -> String {
+    line.map(|line| format!(" at {line}")).unwrap_or_default()
+}

@@ -1,0 +1,74 @@
+//! A device's census and its largest batch, in words.
+
+use super::sum;
+use crate::diagnose::{Bound, TensorEntry, shape_text};
+use crate::report::DeviceReport;
+use crate::units::{grouped, size, total};
+use std::cmp::Reverse;
+
+/// How many modules and tensors the text names, and how many dimensions of a shape.
+const MAX_NAMED: usize = 3;
+const MAX_DIMENSIONS: usize = 8;
+/// A role with less than one part in this many of the live bytes is not named.
+const SMALL: u64 = 200;
+
+/// The bytes and the name of each role, largest first. `None` if the report has no census.
+pub fn parts(device: &DeviceReport) -> Option<Vec<(u64, &'static str)>> {
+    let roles = &device.census.as_ref()?.roles;
+    let all = total(roles.values().copied());
+    let (mut large, small): (Vec<_>, Vec<_>) =
+        roles.iter().map(|(role, &bytes)| (bytes, role.name())).partition(|it| it.0 >= all / SMALL);
+    large.sort_by_key(|&(bytes, _)| Reverse(bytes));
+    match small[..] {
+        [only] => large.push(only),
+        _ => large.push((total(small.iter().map(|it| it.0)), "in smaller roles")),
+    }
+    (all > 0).then_some(large)
+}
+
+/// The live bytes as a sum of roles, such as `3.0 GiB activations + 1.0 GiB parameters`.
+pub fn roles(device: &DeviceReport) -> Option<String> {
+    parts(device).map(|parts| sum(&parts))
+}
+
+/// The modules that have the most, if a search has named them.
+pub fn modules(device: &DeviceReport) -> Option<String> {
+    let census = device.census.as_ref().filter(|census| census.searched)?;
+    let each = census.modules.iter().take(MAX_NAMED).map(|it| format!("{} {}", size(it.bytes), it.name));
+    each.reduce(|all, next| format!("{all}, {next}"))
+}
+
+fn shape(dimensions: &[u64]) -> String {
+    shape_text(&dimensions[..dimensions.len().min(MAX_DIMENSIONS)])
+}
+
+/// A labelled row for each of the largest tensors that differ in shape, type or role.
+pub fn tensors(device: &DeviceReport) -> impl Iterator<Item = (&'static str, String)> {
+    let mut distinct = Vec::<&TensorEntry>::new();
+    for tensor in device.census.iter().flat_map(|census| &census.tensors) {
+        let is_alike = |it: &&TensorEntry| (&it.shape, &it.dtype, it.role) == (&tensor.shape, &tensor.dtype, tensor.role);
+        if distinct.len() < MAX_NAMED && !distinct.iter().any(is_alike) {
+            distinct.push(tensor);
+        }
+    }
+    distinct.into_iter().enumerate().map(|(at, it)| {
+        let owner = it.holder.clone().or(it.line.as_ref().map(|line| line.place()));
+        let owner = owner.map(|owner| format!(", {owner}")).unwrap_or_default();
+        let text = format!("{} {} {}, {}{owner}", size(it.bytes), it.dtype, shape(&it.shape), it.role.name());
+        (if at == 0 { "largest" } else { "" }, text)
+    })
+}
+
+/// The job's batch size and the largest that fits, with how sure that is.
+pub fn batch(device: &DeviceReport) -> Option<String> {
+    let fit = device.fit.as_ref()?;
+    let (batch, largest) = (grouped(fit.batch), grouped(fit.largest_batch));
+    let outcome = match (fit.bound, fit.largest_batch) {
+        (_, 0) => "No batch size fits as the job is.".into(),
+        (Bound::Estimate, _) => format!("About {largest} is the largest that fits this card."),
+        (Bound::AtMost, _) => format!(
+            "At most {largest} can fit. No such step finished: for an estimate, run a few steps with a much smaller batch."
+        ),
+    };
+    Some(format!("{batch}, from an input of shape {}. {outcome}", shape(&fit.input)))
+}
