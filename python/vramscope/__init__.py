@@ -12,20 +12,25 @@ from ._guard import Guard, LeakError, no_leaks
 from ._install import install
 from ._marks import epoch, phase, step
 from ._native import Error
-from ._report import Device, Finding, Frame, Growth, Holder, Process, Report, Step, report
+from ._report import Census, Device, Finding, Fit, Frame, Growth, Holder, ModuleShare, Process, Remedy, Report, Step, TensorEntry, report
 
 __all__ = [
+    "Census",
     "Device",
     "Error",
     "Finding",
+    "Fit",
     "Frame",
     "Growth",
     "Guard",
     "Holder",
     "LeakError",
+    "ModuleShare",
     "Process",
+    "Remedy",
     "Report",
     "Step",
+    "TensorEntry",
     "epoch",
     "include_dir",
     "install",

@@ -61,6 +61,16 @@ class Growth:
 
 
 @dataclass(frozen=True)
+class Remedy:
+    """`enough` is None if the run cannot tell."""
+
+    kind: str
+    text: str
+    bytes: int | None
+    enough: bool | None
+
+
+@dataclass(frozen=True)
 class Finding:
     """`site` is the user's innermost line of `stack`, and `source` its text."""
 
@@ -77,6 +87,7 @@ class Finding:
     purpose: Literal["parameters", "optimizer_state", "gradients", "workspace", "other"]
     growth: Growth | None
     stack: tuple[Frame, ...] = field(repr=False)
+    remedies: tuple[Remedy, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -93,6 +104,43 @@ class Step:
 
 
 @dataclass(frozen=True)
+class ModuleShare:
+    name: str
+    bytes: int
+    roles: dict[str, int] = field(hash=False)
+
+
+@dataclass(frozen=True)
+class TensorEntry:
+    bytes: int
+    shape: tuple[int, ...]
+    dtype: str
+    role: str
+    holder: str | None
+    line: Frame | None
+
+
+@dataclass(frozen=True)
+class Census:
+    """Every live byte, at the error that ended the job or else at its peak."""
+
+    at_error: bool
+    searched: bool
+    roles: dict[str, int] = field(hash=False)
+    modules: tuple[ModuleShare, ...] = field(repr=False)
+    tensors: tuple[TensorEntry, ...] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Fit:
+    batch: int
+    largest_batch: int
+    need_bytes: int | None
+    bound: Literal["estimate", "at_most"]
+    input: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Device:
     name: str
     driver: Literal["cuda", "host"]
@@ -103,6 +151,9 @@ class Device:
     peak_reserved: int
     error_count: int
     timeline: tuple[Step, ...] = field(repr=False)
+    judged: bool | None = None
+    census: Census | None = None
+    fit: Fit | None = None
 
 
 @dataclass(frozen=True)
@@ -126,11 +177,29 @@ def _finding(data: Json, sources: dict[tuple[str, int], str]) -> Finding:
         source=sources.get((site.file, site.line)) if site else None,
         holder=data["holder"] and _build(Holder, data["holder"]),
         growth=data["growth"] and _build(Growth, data["growth"]),
+        remedies=tuple(_build(Remedy, remedy) for remedy in data.get("remedies", ())),
     )
 
 
+def _tensor(data: Json) -> TensorEntry:
+    line = data["line"] and _build(Frame, data["line"])
+    return _build(TensorEntry, data, shape=tuple(data["shape"]), line=line)
+
+
+def _census(data: Json) -> Census:
+    modules = tuple(_build(ModuleShare, module) for module in data["modules"])
+    return _build(Census, data, modules=modules, tensors=tuple(map(_tensor, data["tensors"])))
+
+
 def _device(data: Json) -> Device:
-    return _build(Device, data, timeline=tuple(_build(Step, row) for row in data["timeline"]))
+    census, fit = data.get("census"), data.get("fit")
+    return _build(
+        Device,
+        data,
+        timeline=tuple(_build(Step, row) for row in data["timeline"]),
+        census=census and _census(census),
+        fit=fit and _build(Fit, fit, input=tuple(fit["input"])),
+    )
 
 
 @dataclass(frozen=True, repr=False)

@@ -64,7 +64,7 @@ impl Errors {
             && self.latest.as_ref().is_some_and(|it| it.site == site)
             && live.abs_diff(self.episode.1) <= live / ALIKE
         {
-            failure.inventory = last.inventory.clone();
+            last.inventory().inspect(|&it| failure.set_inventory(it.clone()));
             return false;
         }
         let goes_on = last.is_some_and(|it| it.step.abs_diff(failure.step) <= BURST_STEPS);
@@ -81,7 +81,8 @@ impl Errors {
     /// Gives the latest error its inventory and returns that error, if it is still of `episode`.
     pub(super) fn set_inventory(&mut self, episode: u64, inventory: Inventory) -> Option<&Failure> {
         let last = self.kept.last_mut().filter(|_| episode == self.episode.0)?;
-        (last.inventory, self.is_revised) = (Some(Arc::new(inventory)), true);
+        last.set_inventory(Arc::new(inventory));
+        self.is_revised = true;
         Some(last)
     }
 

@@ -189,6 +189,9 @@ impl Device {
     ) -> Result<Result<Allocation, Miss>, PoolError> {
         let tag = self.note_request(size, caller);
         let block = self.pool.allocate_cached(size, stream, tag)?;
+        if block.is_none() {
+            self.tracking(|history, _| history.tracker.missed(caller));
+        }
         let miss = Miss { size, stream, site: SiteId(tag.site) };
         Ok(block.inspect(|block| self.note_allocation(block)).ok_or(miss))
     }

@@ -46,6 +46,9 @@ pub struct Evidence {
     /// Whether the step would probably have failed without the shared cache's gaps too. They are
     /// then not blamed, even if they cover this request.
     pub outgrows_gaps: bool,
+    /// The most that one edit would free of what the job keeps for nothing. Gaps of less than half of
+    /// that are not blamed.
+    pub wasted: u64,
     /// Freed blocks that wait for other streams.
     pub pending: u64,
     /// What lies outside the allocator, if that is more than a CUDA context explains. Otherwise 0.
@@ -58,7 +61,7 @@ pub fn rank(evidence: &Evidence) -> Vec<Cause> {
     let is_elsewhere = evidence.cached_elsewhere > evidence.cached / 2;
     let cache = if is_elsewhere { Verdict::StreamCache } else { Verdict::Fragmentation };
     let mut gaps = cause(cache, evidence.cached);
-    gaps.sufficient &= !evidence.outgrows_gaps;
+    gaps.sufficient &= !evidence.outgrows_gaps && evidence.cached >= evidence.wasted / 2;
     let mut causes = vec![
         cause(Verdict::Leak, evidence.leaked),
         cause(Verdict::Spike, evidence.spike),

@@ -9,7 +9,7 @@ use super::leaks::Leak;
 use super::remedy::{self, Class, Moment, Proposal, Remedy, RemedyKind, Scene};
 use super::stack::Stack;
 use super::survey::Survey;
-use super::thresholds::{MIN_STEPS_TO_FILL, ROOM_TO_FINISH_A_PASS, ROOM_TO_GO_ON};
+use super::thresholds::{LOST_WITH_PAGES, MIN_STEPS_TO_FILL, ROOM_TO_FINISH_A_PASS, ROOM_TO_GO_ON};
 use super::{fragments, leaks, spike};
 use crate::pool::{Pool, Refusal};
 use crate::track::{SiteId, Tracker, Work};
@@ -56,7 +56,7 @@ pub struct Failure {
     moment: Option<Arc<Moment>>,
     /// What a copy of the job saw at this error.
     #[serde(skip)]
-    pub(crate) inventory: Option<Arc<Inventory>>,
+    inventory: Option<Arc<Inventory>>,
 }
 
 impl Failure {
@@ -82,9 +82,11 @@ impl Failure {
         starts_late: bool,
         survey: &mut Survey,
     ) -> Self {
-        // Cached memory had only to cover the block; a new segment can be larger than that.
+        // Cached memory had only to cover the block. Where even the card had room for that, it was
+        // the block's segment that did not fit.
         let available = card.room().saturating_sub(card.reserved());
-        let shortfall = refusal.block_size.saturating_sub(available).max(1);
+        let wanted = if refusal.block_size > available { refusal.block_size } else { refusal.segment_size };
+        let shortfall = wanted.saturating_sub(available).max(1);
         let mut leaks = leaks::leaks_over(MIN_STEPS_TO_FILL, tracker);
         // Growth that has since been freed takes no room.
         leaks.retain(|leak| 2 * leak.standing(tracker.ledger()) >= leak.rise.bytes());
@@ -142,6 +144,34 @@ impl Failure {
         }
     }
 
+    /// What a copy of the job saw at this error.
+    pub(crate) fn inventory(&self) -> Option<&Arc<Inventory>> {
+        self.inventory.as_ref()
+    }
+
+    /// Keeps what a copy saw. It can show that what looked like a leak is one long forward pass, such
+    /// as an unrolled recurrence: a graph that has grown with no training step, and has one ahead.
+    pub(crate) fn set_inventory(&mut self, inventory: Arc<Inventory>) {
+        let is_in_graph = |site: SiteId| {
+            let largest = inventory.groups.iter().filter(|it| it.site == site.0).max_by_key(|it| it.bytes);
+            largest.is_some_and(|it| it.role == Some(TensorRole::Activations))
+        };
+        let is_one_pass = |leak: &mut Leak| {
+            leak.rise.first.time.train_steps == leak.rise.last.time.train_steps && is_in_graph(leak.site)
+        };
+        if let Some(moment) = self.moment.as_mut().filter(|_| inventory.comes_before("backward", "train")) {
+            for leak in self.leaks.extract_if(.., is_one_pass) {
+                let moment = Arc::make_mut(moment);
+                moment.leaking.retain(|&site| site != leak.site);
+                (moment.need, moment.fitted, self.evidence.outgrows_gaps) = (None, None, true);
+                self.evidence.leaked = self.evidence.leaked.saturating_sub(leak.rise.bytes());
+            }
+            self.causes = rank(&self.evidence);
+            self.verdict = self.causes[0].kind;
+        }
+        self.inventory = Some(inventory);
+    }
+
     /// The finding behind the verdict, followed by any leaks that the verdict does not blame.
     pub fn findings(&self, tracker: &Tracker, holders: &Holders) -> Vec<Finding> {
         self.with_holders(tracker, holders).1
@@ -158,15 +188,19 @@ impl Failure {
         }
         let garbage = self.garbage(tracker, holders);
         let leak_is_garbage = findings.first().is_some_and(|it| it.verdict() == Verdict::Garbage);
-        let causes = rank(&Evidence { garbage: garbage.bytes, leak_is_garbage, ..self.evidence });
+        let scene = self.scene(tracker, holders);
+        let proposals = scene.as_ref().map(remedy::propose).unwrap_or_default();
+        let waste = proposals.iter().filter(|it| it.is_credible && it.class == Class::Waste);
+        let wasted = waste.map(|it| it.weight).max().unwrap_or(0);
+        let causes = rank(&Evidence { garbage: garbage.bytes, leak_is_garbage, wasted, ..self.evidence });
         let verdict = causes[0].kind;
-        if let Some(scene) = self.scene(tracker, holders) {
+        if let Some(scene) = scene {
             let blamed = match () {
                 () if blames_a_leak && !findings.is_empty() => Some(findings.remove(0)),
                 () if verdict == Verdict::Garbage => Some(garbage),
-                () => self.reason.clone(),
+                () => self.reason.clone().filter(|it| it.verdict() == verdict),
             };
-            findings.insert(0, self.leading(&scene, verdict, blamed));
+            findings.insert(0, self.leading(&scene, verdict, blamed, proposals));
         }
         (Self { verdict, causes, ..self.clone() }, findings)
     }
@@ -188,10 +222,14 @@ impl Failure {
 
     /// The finding behind the verdict, with its remedies. It is about the bytes that the first of them
     /// frees: those of `blamed`, the verdict's own finding, unless a better remedy concerns others.
-    fn leading(&self, scene: &Scene, verdict: Verdict, blamed: Option<Finding>) -> Finding {
+    fn leading(&self, scene: &Scene, verdict: Verdict, blamed: Option<Finding>, mut proposals: Vec<Proposal>) -> Finding {
+        // A smaller job would only put off the end of one that keeps growing.
+        if verdict == Verdict::Leak || verdict == Verdict::Garbage {
+            proposals.retain(|it| it.class == Class::Waste);
+        }
         let own = blamed.iter().filter(|_| verdict != Verdict::Spike).flat_map(|it| &it.remedies);
         let own = own.enumerate().map(|(at, remedy)| scene.blamed(remedy, at));
-        let mut proposals = remedy::rank(own.chain(remedy::propose(scene)).collect());
+        let mut proposals = remedy::rank(own.chain(proposals).collect());
         let covers_request = self.card.cached >= self.shortfall && self.card.cached >= self.card.live / 20;
         // People try a setting first, so it is worth saying that one is unlikely to do.
         if verdict == Verdict::Capacity && covers_request && proposals.get(2).is_none_or(|it| !it.is_credible) {
@@ -278,7 +316,7 @@ fn outgrows_gaps(moment: &Moment, card: &CardLedger) -> bool {
         || moment.stocks.iter().any(|it| it.traits.work == Work::Model && it.steps == 0 && it.young() > card.live / 10);
     let spare = if in_a_pass { ROOM_TO_FINISH_A_PASS } else { ROOM_TO_GO_ON };
     let room = card.room();
-    moment.need.map_or(card.live + moment.request > room - room / 100 * spare, |need| need > room)
+    moment.need.map_or(card.live + moment.request > room - room / 100 * spare, |need| need > room - room / 100 * LOST_WITH_PAGES)
 }
 
 /// Whether it helps to know what holds the blocks that this verdict blames.

@@ -54,10 +54,11 @@ pub(super) fn fragmentation(
                 false => format!("That may be enough: the gaps are {}, and the request was {} short.", size(*free), size(shortfall)),
             };
             let text = format!("Add expandable_segments:True to PYTORCH_CUDA_ALLOC_CONF. {outcome}");
-            let pages = Remedy { enough: is_sure.then_some(true), ..Remedy::new(RemedyKind::Setting, text, Some(whole_pages)) };
+            let pages = Remedy { enough: is_sure.then_some(true), ..Remedy::new(RemedyKind::Setting, text, Some(if is_sure { whole_pages } else { *free })) };
             let mut all = vec![pages, Remedy::new(RemedyKind::Release, place, None)];
-            // Gaps that are smaller than a page are lost with pages too.
-            all.rotate_left(usize::from(whole_pages == 0));
+            // Small blocks stay in segments whatever the setting.
+            let small: u64 = segments.iter().filter(|it| it.size <= 2 * MIB).map(|it| it.free).sum();
+            all.rotate_left(usize::from(2 * small > *free));
             all.into_iter().chain(max_split_size(segments, pool, shortfall)).collect()
         }
     };

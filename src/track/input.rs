@@ -64,6 +64,8 @@ pub(crate) struct Fitted {
 pub(crate) struct Inputs {
     open: Option<ModelCall>,
     latest: Option<Input>,
+    /// The input of the latest model to need new memory in the open step. It need not be the first.
+    pub at_miss: Option<Input>,
     looks: u32,
     fitted: FxHashMap<SiteId, Fitted>,
 }
@@ -90,7 +92,7 @@ impl Inputs {
 
     /// Ends the open step, and returns its call. `is_whole` says that no error cut it short.
     pub(super) fn end_step(&mut self, is_whole: bool) -> Option<ModelCall> {
-        self.looks = 0;
+        (self.looks, self.at_miss) = (0, None);
         self.latest = self.open.map(|call| call.input);
         let call = self.open.take()?;
         if is_whole && (self.fitted.len() < MAX_CALLS || self.fitted.contains_key(&call.site)) {

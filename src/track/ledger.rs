@@ -60,7 +60,7 @@ pub(crate) struct Habits {
     pub after_backward: u64,
     /// Whether its newest blocks were live when a step's first model was called.
     pub feeds_model: bool,
-    /// The furthest that any whole step in which it allocated rose above that step's end.
+    /// The furthest that any whole step in which it allocated rose above what lasts.
     pub swing: Option<u64>,
 }
 
@@ -75,7 +75,7 @@ pub struct Site {
     /// block's actual size varies with what happened to be cached.
     pub trend: Trend,
     /// The live bytes as requested, rounded to the pool's grain.
-    wanted: u64,
+    pub(crate) wanted: u64,
     /// How many blocks the site has ever allocated.
     allocations: u64,
     /// The size of the largest block that it has allocated in the open step, or 0.
@@ -234,9 +234,8 @@ impl Ledger {
     }
 
     /// Samples every touched site at the end of a step, or of a batch of steps. `opens_epoch` says
-    /// that the step which has ended was the first of an epoch, and `peak` is its peak.
-    pub(super) fn end_step(&mut self, now: Time, opens_epoch: bool, training: bool, peak: u64) {
-        let swing = Some(peak.saturating_sub(self.total));
+    /// that the step which has ended was the first of an epoch, and `swing` is how far it rose.
+    pub(super) fn end_step(&mut self, now: Time, opens_epoch: bool, training: bool, swing: u64) {
         if opens_epoch && self.now.steps > 0 {
             self.epoch_start = self.stamp;
             for site in self.sites.iter_mut().flatten() {
@@ -251,7 +250,7 @@ impl Ledger {
                 let largest = std::mem::take(&mut site.largest_in_step);
                 if whole {
                     site.sizes.add(largest);
-                    site.habits.swing = site.habits.swing.max(swing);
+                    site.habits.swing = site.habits.swing.max(Some(swing));
                 }
                 site.active_steps += 1;
             }

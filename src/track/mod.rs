@@ -180,6 +180,18 @@ impl Tracker {
         }
     }
 
+    /// How far the step that is ending rose above what lasts. Any more that its models have left than
+    /// before does not count as lasting, since the next step will make as much again.
+    fn swing(&self, peak: u64) -> u64 {
+        let growth = self.ledger.total().saturating_sub(self.last_step.1);
+        let left = || {
+            let in_models = self.ledger.touched().filter(|it| self.stacks.traits(it.0).work == Work::Model);
+            in_models.map(|(_, site)| site.live.this_step.bytes).sum::<u64>()
+        };
+        let left = if growth > peak / 100 { growth.min(left()) } else { 0 };
+        peak.saturating_sub(self.ledger.total() - left)
+    }
+
     /// Passes the end of a step to what follows inputs and passes, and to the log.
     fn log_step(&mut self, training: bool, peak: u64, pool: &Pool) {
         let (is_whole, floor) = (!self.ledger.cut_short, self.ledger.total());
@@ -210,8 +222,9 @@ impl Tracker {
                 self.surge = self.find_surge(peaks.allocated, now.steps).or(self.surge);
             }
             self.peak_sizes.add(peaks.allocated);
+            let swing = self.swing(peaks.allocated);
             self.log_step(training, peaks.allocated, pool);
-            self.ledger.end_step(now, opens_epoch, training, peaks.allocated);
+            self.ledger.end_step(now, opens_epoch, training, swing);
             self.earlier_peaks = self.earlier_peaks.max(peaks);
             self.timeline.push(Row {
                 step: now.steps,
@@ -246,6 +259,11 @@ impl Tracker {
     /// for many layers or parameters, so its blocks can be compared with each other.
     pub fn is_plain(&self, site: SiteId) -> bool {
         matches!(self.stacks.work(site), Work::Plain | Work::Loader)
+    }
+
+    /// Notes the input of the model whose request the cache has just missed, in case it is refused.
+    pub(crate) fn missed(&mut self, caller: &dyn Caller) {
+        self.inputs.at_miss = caller.input().or(self.inputs.at_miss);
     }
 
     /// Notes that a request of the open step was refused.

@@ -62,7 +62,7 @@ def test_forks_beside_allocating_threads_keep_their_bytes(run, settings):
 @pytest.mark.real_gpu
 @MODES
 def test_streams_graphs_and_libraries_with_real_kernels(run, settings):
-    assert len(run(JOBS / "kernels.py", "cuda", on="gpu", settings=settings).by_name()) == 5
+    assert len(run(JOBS / "computing.py", "cuda", on="gpu", settings=settings).by_name()) == 5
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ def take_stock(
         keepers = _keepers.find(heap, running, blocks)
         names = running.names()
         models, optimizers, groups = _models.label(heap, running, names, blocks)
-        _labels.label(heap, running, names, blocks, on_stack)
+        untrained = _labels.label(heap, running, names, blocks, on_stack)
         modules = {site: groups.get(module) for site, module in site_modules}
         inventory = {
             **_grouped(blocks, modules),
@@ -50,6 +50,7 @@ def take_stock(
             "ahead": running.calls_ahead(),
             "operands": running.operands(),
             "samples": _samples.latest(heap),
+            "untrained": untrained,
             "in_thread": running.in_thread,
         }
     return dumps(inventory, ensure_ascii=False)

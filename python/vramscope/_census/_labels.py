@@ -14,8 +14,9 @@ from ._running import Name, Running
 
 def label(
     heap: Heap, running: Running, names: dict[int, Name], blocks: Blocks, on_stack: set[int]
-) -> None:
-    """`on_stack` has the ids of tensors that only running frames have."""
+) -> str | None:
+    """`on_stack` has the ids of tensors that only running frames have. Returns the module of the
+    largest parameter that a graph leads to and that no optimizer has."""
     for call in running.module_calls()[:1]:
         arguments = [it for key in ("args", "kwargs") for it in referents(call.get(key))]
         nested = [it for each in arguments if _raw.is_a(each, (list, tuple, dict)) for it in referents(each)]
@@ -35,33 +36,38 @@ def label(
             is_passing = not name.is_users if name else id(tensor) in on_stack
             block.is_in_use |= is_passing and not block.is_old
         (old if any(block.is_old for block in owned) else young).extend(_tensors.graph_of(tensor))
-    _label_graphs(young, old, _models.trained_parameters(heap), blocks)
+    untrained = _label_graphs(young, old, _models.trained_parameters(heap), blocks)
+    return max(untrained, key=lambda block: block.size).module if untrained else None
 
 
 def _label_graphs(
     young: list[object], old: list[object], trained: set[int] | None, blocks: Blocks
-) -> None:
-    """What the graphs of this step's tensors keep are activations. An older graph is only held."""
+) -> list[Block]:
+    """What the graphs of this step's tensors keep are activations. An older graph is only held.
+    Returns the blocks of the parameters in them that no optimizer has."""
     graphs = Graphs()
     before: dict[int, list[int]] = defaultdict(list)
     saved: dict[int, list[Block]] = {}
     needed: list[int] = []
+    untrained: list[Block] = []
     for roots, is_current in ((young, True), (old, False)):
         for node, following, tensors in graphs.nodes(roots):
             for each in following:
                 before[id(each)].append(id(node))
             kept = [block for tensor in tensors for block in blocks.under(tensor)]
             if _raw.class_name(type(node)) == "AccumulateGrad":
-                is_frozen = [_is_untrained(tensor, trained) for tensor in tensors]
-                needed += [] if all(is_frozen) else [id(node)]
+                if all(_is_untrained(tensor, trained) for tensor in tensors):
+                    untrained += kept
+                else:
+                    needed.append(id(node))
                 continue
             saved[id(node)] = [block for block in kept if block.role in (None, "activations")]
             for block in saved[id(node)]:
                 if block.role is None:
                     block.role = "held" if block.is_old and not is_current else "activations"
                     block.is_in_use |= not block.is_old
-    if trained is None:
-        return
+    if not untrained:
+        return []
     serving = set(needed)
     while needed:
         fresh = set(before[needed.pop()]) - serving
@@ -71,6 +77,7 @@ def _label_graphs(
         for key, each in saved.items():
             for block in each if (key not in serving) == is_unowned else ():
                 block.is_unowned = is_unowned and block.role == "activations"
+    return untrained
 
 
 def _is_untrained(leaf: object, trained: set[int] | None) -> bool:

@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from .. import _privacy
 from .._holders import _raw, _tensors
 from ._blocks import Blocks
@@ -15,6 +17,7 @@ Facts = list[dict[str, Any]]
 
 KV_CACHE = re.compile(r"(^|[._])(kv|[kv]_?cache|cache_[kv]|(key|value)_cache|past_key_values)")
 _MAX_MODELS = 16
+_CONTAINERS = (torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ModuleDict)
 _LIBRARIES = ("transformers", "diffusers", "timm")
 
 
@@ -33,17 +36,18 @@ def _table(module: object, name: str) -> list[tuple[str, object]]:
 def _tree(root: object, name: str) -> Iterator[tuple[object, str, str]]:
     """Each module with its path and its group. A group adds up numbered siblings, and a layer with
     its named siblings, since one line of code often calls several."""
-    seen, pending = {id(root)}, [(root, name, name)]
+    seen, pending = {id(root)}, [(root, name, name, name)]
     while pending:
-        module, path, group = pending.pop()
+        module, path, pattern, group = pending.pop()
         yield module, path, group
         for key, child in _table(module, "_modules"):
             if id(child) not in seen:
                 seen.add(id(child))
-                own = re.sub(r"\.\d+\b", ".*", f"{path}.{key}")
-                own += f" ({_raw.class_name(type(child))})" if key.isdigit() else ""
-                stands_alone = key.isdigit() or module is root or _field(child, "_modules")
-                pending.append((child, f"{path}.{key}", own if stands_alone else group))
+                step = re.sub(r"\d+", "*", key) if _raw.is_a(module, _CONTAINERS) else key
+                own = f"{pattern}.{step}" + (f" ({_raw.class_name(type(child))})" * (step != key))
+                stands_alone = step != key or module is root or _field(child, "_modules")
+                inner = own if stands_alone else group
+                pending.append((child, f"{path}.{key}", f"{pattern}.{step}", inner))
 
 
 def _name(value: object, names: dict[int, Name]) -> str | None:

@@ -31,8 +31,11 @@ _SUSPENDED = (
 )
 
 
-def spell(name: str, place: str, values: list[object], describing: bool) -> str:
-    """The path to the last of `values`, where the first is the variable `name` at `place`."""
+def spell(
+    name: str, place: str, values: list[object], describing: bool, fork: int | None = None
+) -> str:
+    """The path to the last of `values`, where the first is the variable `name` at `place`. From
+    the depth `fork` on, it stands for many paths, and an index is written `[*]`."""
     outer: list[str] = []
     steps, depth = [name], 0
     while depth < len(values) - 1:
@@ -47,7 +50,8 @@ def spell(name: str, place: str, values: list[object], describing: bool) -> str:
                 key = _key_of(ahead[taken], ahead[taken + 1]) if taken + 1 < len(ahead) else None
                 if type(key) is str:
                     taken, step = taken + 1, f"[{key}]" if _is_index(key) else _attribute(key)
-            steps.append(step)
+            is_any = fork is not None and depth + taken > fork and step[1:-1].isdigit()
+            steps.append("[*]" if is_any else step)
         depth += taken
     if len(outer) > 2:
         outer[1:-1] = ["..."]

@@ -41,6 +41,8 @@ _HIDDEN = (
 )
 WITHOUT_OWNER = (NO_BLOCKS, NATIVE, OPAQUE_GRAPH, AUTOGRAD_CYCLE, _HIDDEN)
 
+_MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+
 _CYCLE = "break the cycle (del, or weakref), or call gc.collect() every few steps"
 _TRACEBACK = "keep str(error) instead, or call traceback.clear_frames(error.__traceback__)"
 _GRAPH = "keep .item() or .detach() of it, or compute it under torch.no_grad()"
@@ -60,7 +62,7 @@ _DEQUE = "give the deque a small maxlen, or keep {less} in it"
 _DICT = "delete entries once they are used, or keep {less} in them"
 _SET = "discard tensors once they are used, or keep them in a weakref.WeakSet"
 _LIST = "keep {less} instead, or clear it once it is used"
-_TENSOR = "keep only {less} of it if it grows, and otherwise del it once it is used"
+_TENSOR = "collect {less} instead if it grows, and otherwise del it once it is used"
 _OBJECT = "drop the reference once it is used, or have it keep {less}"
 # What to keep in place of a tensor. A copy on the CPU saves nothing where the tensor is there already.
 _LESS, _LESS_ON_HOST = ".cpu() copies or .item() numbers", ".item() numbers"
@@ -79,7 +81,10 @@ def found(walk: Walk, blame: Blame) -> Words:
         place = "in no variable (held by an unfinished expression, or by native code)"
     else:
         name, place, depth = root.name, root.place, blame.depth
-    path = _paths.spell(name, place, values[: depth + 1], describing=not blame.through_cache)
+    fork = depth
+    if not blame.through_traceback and not blame.through_cache:
+        depth = _attribute_of_layer(values, depth)
+    path = _paths.spell(name, place, values[: depth + 1], not blame.through_cache, fork)
     if blame.through_traceback:
         return "traceback", f"the traceback of {path}", _TRACEBACK
     if blame.through_cache:
@@ -94,6 +99,18 @@ def found(walk: Walk, blame: Blame) -> Words:
         return "python", f"{path}, through a small view of a larger tensor", _VIEW
     fix = _fix_for_route(values, depth) or _fix_for_holder(values[depth])
     return "python", path, fix.format(less=_LESS_ON_HOST if _tensors.is_on_host(values[-1]) else _LESS)
+
+
+def _attribute_of_layer(values: list[object], depth: int) -> int:
+    """The depth of the job's own attribute on a module below `depth`, or else `depth`. Where every
+    layer keeps something, that attribute is what to change."""
+    for at in range(len(values) - 2, depth, -1):
+        if _raw.is_a(values[at], torch.nn.Module):
+            member = at + 1 + (values[at + 1] is _raw.instance_dict(values[at]))
+            pairs = _raw.attributes(values[at]) if member < len(values) else ()
+            names = [key for key, value in pairs if value is values[member] and type(key) is str]
+            return member if names and names[0] not in _MODULE_TABLES else depth
+    return depth
 
 
 def _owners(name: str, place: str, values: list[object]) -> list[str]:

@@ -24,6 +24,8 @@ pub struct Inventory {
     pub(crate) operands: Vec<Operand>,
     /// The indices of the latest batch of the data loader that is being read.
     pub(crate) samples: Vec<u64>,
+    /// The module of the largest parameter that a graph leads to and that no optimizer has.
+    pub(crate) untrained: Option<String>,
     /// Whether the request came from a thread other than the main one.
     pub(crate) in_thread: bool,
 }

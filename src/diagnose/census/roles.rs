@@ -49,7 +49,13 @@ pub(crate) fn parts<'a>(
         let rest = stock.held.bytes - covered;
         let mut add = |bytes: u64, is_old, group| {
             let (role, most) = role(stock, is_old, group, &job);
-            let split = [(role, bytes.min(most)), (Temporaries, bytes.saturating_sub(most))];
+            // People compare these two with the sizes of their tensors.
+            let is_exact = matches!(role, Parameters | OptimizerState);
+            let slack = if is_exact { share(stock.slack, bytes, stock.held.bytes) } else { 0 };
+            if slack > 0 {
+                parts.push(Part { stock, role: Other, bytes: slack, is_old: false, group: None });
+            }
+            let split = [(role, (bytes - slack).min(most)), (Temporaries, bytes.saturating_sub(most))];
             let split = split.into_iter().filter(|&(_, bytes)| bytes > 0);
             parts.extend(split.map(|(role, bytes)| Part { stock, role, bytes, is_old, group }));
         };

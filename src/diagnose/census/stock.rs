@@ -11,6 +11,8 @@ pub(crate) struct Stock {
     pub held: Amount,
     /// The part of those bytes that is from earlier steps.
     pub old: u64,
+    /// The part that nobody asked for, and that was too small to split off.
+    pub slack: u64,
     /// The size of its largest live block of the step, as far as the ledger can tell.
     pub largest: u64,
     /// In how many earlier steps it has allocated.
@@ -30,6 +32,7 @@ impl Stock {
             site: id,
             held: live.all,
             old: live.all.bytes - live.this_step.bytes,
+            slack: site.map_or(0, |site| live.all.bytes.saturating_sub(site.wanted)),
             largest: site.map_or(0, |site| site.largest_in_step.min(live.this_step.bytes)),
             steps: site.map_or(0, |site| site.active_steps),
             traits: tracker.stacks().traits(id),
@@ -52,7 +55,8 @@ impl Stock {
             let held = Some(tracker.ledger().at_peak(site)).filter(|held| held.blocks > 0)?;
             let (stock, settled) = (Self::now(id, tracker), site.settled);
             let renewed = if stock.steps > 1 { settled.this_step.bytes } else { 0 };
-            Some(Self { held, old: held.bytes.min(settled.all.bytes - renewed), ..stock })
+            let slack = settled.all.bytes.saturating_sub(site.trend.level.bytes);
+            Some(Self { held, slack, old: held.bytes.min(settled.all.bytes - renewed), ..stock })
         };
         tracker.ledger().sites().filter_map(stock).collect()
     }

@@ -34,7 +34,8 @@ pub(super) struct Workload {
 
 impl Workload {
     /// The log's whole steps, of which those of the same kind as `main` are given the batch size
-    /// that is tried. The last is run once more, since a job's first step finds no optimizer state.
+    /// that is tried. The last is run again, twice if it is the only one, since a job's first step finds
+    /// no optimizer state.
     pub fn new(tracker: &Tracker, main: &LoggedStep) -> Option<Self> {
         let steps = tracker.log().steps();
         let (last, earlier) = steps.split_last()?;
@@ -77,10 +78,13 @@ impl Workload {
         let start = earlier.last().map_or(set_up, |step| step.end);
         let mut order = Vec::from_iter(timed.iter().map(|&(_, block, is_new)| (block, is_new)));
         let last_step = timed.partition_point(|&(at, ..)| at < start);
-        let is_passing = |at: usize, is_new: bool| !is_new || frees[at].is_some();
-        let first_block = timed[last_step..].iter().find(|it| it.2).map_or(usize::MAX, |it| it.1);
-        let again = timed[last_step..].iter().filter(|it| it.1 >= first_block && is_passing(it.0, it.2));
-        order.extend(again.map(|&(_, block, is_new)| (block, is_new)));
+        // What the step made and freed is made again. A first step's input is among its set-up.
+        let is_again = |&&(at, _, is_new): &&(usize, usize, bool)| {
+            is_new && frees[at].is_some_and(|freed| freed >= start) && (at >= start || earlier.is_empty() && scaling[at])
+        };
+        let made: FxHashSet<_> = timed.iter().filter(is_again).map(|it| it.1).collect();
+        let again = timed.iter().filter(|it| made.contains(&it.1)).map(|&(_, block, is_new)| (block, is_new));
+        order.extend(again.clone().chain(again.filter(|_| earlier.is_empty())));
         Some(Self { blocks, order, last_step })
     }
 

@@ -79,7 +79,7 @@ fn dominant(scene: &Scene) -> Option<Proposal> {
     }
     let is_recorded = scene.bytes(|it| it.role == TensorRole::Activations && is_part(it.stock.site)) > 0;
     let in_layers = scene.bytes(|it| is_passing(it) && is_part(it.stock.site) && it.stock.traits.is_layer);
-    let lead = stocks.iter().filter(|it| it.traits.work != Work::Backward).max_by_key(|it| (operation(scene, it) == kind, it.largest, it.site == asking.site))?;
+    let lead = stocks.iter().filter(|it| it.traits.work != Work::Backward).max_by_key(|it| (kind != Operation::Other && !it.traits.is_layer, it.largest, it.site == asking.site))?;
     // Layers that keep large results for a backward pass have too large a batch.
     if kind == Operation::Other && is_recorded && (2 * in_layers > bytes || lead.traits.is_layer) {
         return None;
@@ -93,7 +93,7 @@ fn dominant(scene: &Scene) -> Option<Proposal> {
     let (what, edit) = match kind {
         Operation::Attention => (
             "attention scores",
-            scene.setting_at(Edit::Attention, lead.site).map_or(format!("Use F.scaled_dot_product_attention{line}, which never stores the scores"), Into::into),
+            scene.setting_at(Edit::Attention, lead.site).map_or(format!("Use F.scaled_dot_product_attention{line} with no dense mask, so that the scores are never stored"), Into::into),
         ),
         Operation::Logits if is_recorded => (
             "logits and their copies",

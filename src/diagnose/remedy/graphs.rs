@@ -27,7 +27,7 @@ fn unused_graph(scene: &Scene) -> Option<Proposal> {
     let is_likely = is_last_use && (is_evaluating || moment.has_run_backward || scene.optimizer().is_none());
     let has_been_dropped = |part: &Part| match part.stock.habits.before_backward {
         Some(kept) => kept == 0,
-        None => part.stock.habits.swing.is_some() && part.stock.old == 0,
+        None => moment.need.is_some() && part.stock.habits.swing.is_some() && part.stock.old == 0,
     };
     let is_unused = |part: &Part| {
         part.role == TensorRole::Activations
@@ -61,8 +61,7 @@ fn unused_graph(scene: &Scene) -> Option<Proposal> {
 fn unowned_graph(scene: &Scene) -> Option<Proposal> {
     let is_unowned = |part: &Part| part.group.is_some_and(|group| group.is_unowned);
     let sites = scene.sites(is_unowned);
-    let part = scene.parts.iter().filter(|it| is_unowned(it)).max_by_key(|it| it.bytes)?;
-    let module = part.group.and_then(|it| it.module.as_deref()).unwrap_or("the module");
+    let module = scene.inventory?.untrained.as_deref().filter(|_| !sites.is_empty())?;
     let model = module.split(['.', ' ']).next().filter(|name| {
         // If part of a model is trained, freezing all of it would be wrong.
         let is_trained = |it: &&Part| it.role == TensorRole::Parameters && it.group.is_some_and(|it| it.is_trained);

@@ -35,6 +35,7 @@ const SETTINGS: &[(Edit, &str, &str)] = {
     const EVALUATION: &str = "/transformers/trainer.py:evaluation_loop";
     const GENERATE: &str = "/transformers/generation/utils.py";
     const LIGHTNING: &str = "/trainer/trainer.py";
+    const WITHOUT_MASK: &str = "Here sdpa stores a dense mask or its scores. Pass sequences that need no padding, or load the model in bfloat16 with attn_implementation=\"flash_attention_2\"";
     &[
         (Batch, EVALUATION, "per_device_eval_batch_size"),
         (Batch, GENERATE, "the number of prompts times num_beams"),
@@ -55,12 +56,14 @@ const SETTINGS: &[(Edit, &str, &str)] = {
         (NarrowWeights, "transformers", "Pass dtype=torch.bfloat16 to from_pretrained or from_config"),
         (NarrowWeights, "diffusers", "Pass torch_dtype=torch.bfloat16 to from_pretrained"),
         (NarrowWeights, LIGHTNING, "Set precision=\"bf16-true\" in the Trainer"),
-        (QuantisedWeights, "transformers", "Load them with quantization_config=BitsAndBytesConfig(load_in_4bit=True), or spread them with device_map=\"auto\""),
+        (QuantisedWeights, "transformers", "Load the weights with quantization_config=BitsAndBytesConfig(load_in_4bit=True), or spread them with device_map=\"auto\""),
         (QuantisedWeights, "diffusers", "Call enable_sequential_cpu_offload() on the pipeline, or quantise them"),
         (TrainFewer, "transformers", "train a LoRA adapter with peft"),
         (TrainFewer, "diffusers", "train a LoRA adapter with peft"),
         (Offload, "/diffusers/pipelines/", "Call enable_model_cpu_offload() on the pipeline in place of .to(\"cuda\")"),
         (Offload, "/trl/trainer/dpo", "Set precompute_ref_log_probs=True, or train a peft adapter, which needs no reference model"),
+        (Attention, "/transformers/integrations/sdpa_attention.py", WITHOUT_MASK),
+        (Attention, "/transformers/masking_utils.py:sdpa", WITHOUT_MASK),
         (Attention, "/transformers/", "Load the model with attn_implementation=\"sdpa\", and leave output_attentions off"),
         (Attention, "/diffusers/", "Use the default AttnProcessor2_0, or call enable_attention_slicing()"),
         (Attention, "/torch/nn/functional.py:multi_head_attention_forward", "Pass need_weights=False to MultiheadAttention"),
@@ -78,10 +81,14 @@ const SETTINGS: &[(Edit, &str, &str)] = {
     ]
 };
 
+const GATHERED: &str = "Trainer keeps every batch's outputs on the card until evaluation ends. Set eval_accumulation_steps=1 in the training arguments, or pass preprocess_logits_for_metrics to keep less";
+
 /// A part of the name of a class, or of `function:variable`, that a holder's path goes through, and
 /// the whole fix. The first row that applies is used.
 const OWNERS: &[(&str, &str)] = &[
-    ("transformers.trainer_pt_utils.EvalLoopContainer", "Trainer keeps every batch's outputs on the card until evaluation ends. Set eval_accumulation_steps=1 in the training arguments, or pass preprocess_logits_for_metrics to keep less"),
+    ("transformers.trainer_pt_utils.EvalLoopContainer", GATHERED),
+    ("nested_concat:", GATHERED),
+    ("torch_pad_and_concatenate:", GATHERED),
     ("torchmetrics.metric.Metric", "The metric stores every update. Call its reset() after each epoch, or create it with compute_on_cpu=True, or with thresholds= where it takes them"),
     ("transformers.cache_utils.Cache", "The key-value cache grows with each token. Lower max_new_tokens or the number of prompts, pass cache_implementation=\"offloaded\" to generate(), or start a new cache"),
     ("_sample:scores", "Pass output_scores=False to generate(), which otherwise keeps them for every token"),

@@ -153,18 +153,26 @@ impl Proposal {
 
 /// Every edit that the census suggests, in no order.
 pub(super) fn propose(scene: &Scene) -> Vec<Proposal> {
-    [release::propose, graphs::propose, input::propose, chunk::propose, sizing::propose]
-        .into_iter()
-        .flat_map(|propose| propose(scene))
-        .collect()
+    let families = [release::propose, graphs::propose, input::propose, chunk::propose, sizing::propose];
+    let mut all = Vec::from_iter(families.into_iter().flat_map(|propose| propose(scene)));
+    // Checkpointing and accumulating make no sense for a graph that is not needed.
+    let activations = scene.of_role(super::TensorRole::Activations);
+    if all.iter().any(|it| it.kind == RemedyKind::NoGrad && it.is_credible && 2 * it.weight > activations) {
+        all.retain(|it| it.kind != RemedyKind::Activations || it.is_credible && it.enough == Some(true));
+    }
+    all
 }
 
 /// The best few proposals, best first: credible ones by their class, then the rest by their weight.
+/// Beside a credible one, a larger edit that will not do is left out.
 pub(super) fn rank(mut proposals: Vec<Proposal>) -> Vec<Proposal> {
     proposals.sort_by_key(|it| {
         let class = it.is_credible.then_some(it.class);
         (!it.is_credible, class, it.enough == Some(false), it.enough.is_none(), Reverse(it.weight))
     });
+    if proposals.first().is_some_and(|best| best.is_credible) {
+        proposals.retain(|it| it.is_credible || it.class == Class::Waste);
+    }
     proposals.truncate(MAX_REMEDIES);
     proposals
 }

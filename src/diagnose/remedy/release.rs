@@ -11,6 +11,8 @@ use crate::units::size;
 const WASTE: (RemedyKind, Class) = (RemedyKind::Release, Class::Waste);
 /// What holds less than one part in this many of the live bytes is not worth a remedy.
 const WORTHWHILE: u64 = 50;
+/// This many results of one line in one step are being kept, not used.
+const PILE: u64 = 3;
 /// The fix for blocks whose holder has not been searched for.
 const UNSEARCHED: &str =
     "Something keeps these tensors. Keep numbers (.item()) instead, or let go of them once they are used";
@@ -78,7 +80,8 @@ fn of_keeper(scene: &Scene, keeper: &Keeper) -> Proposal {
             "After a cell fails or is interrupted, run traceback.clear_frames(sys.last_traceback) and gc.collect().".into(),
         ),
         KeeperKind::Exception => {
-            let name = keeper.names.first().map_or("error", String::as_str);
+            let name = keeper.names.first().map_or("", |it| it.trim_end_matches("[...]"));
+            let within = if name.is_empty() { String::new() } else { format!(" in {name}") };
             let path = match keeper.names.is_empty() {
                 true => format!("the traceback of an exception from {place}"),
                 false => format!("the traceback of {name}, {place}"),
@@ -87,7 +90,7 @@ fn of_keeper(scene: &Scene, keeper: &Keeper) -> Proposal {
                 HolderKind::Traceback,
                 path,
                 format!("{bytes} of the card is kept by the traceback of a stored exception."),
-                format!("Keep str({name}) in place of the exception, or call traceback.clear_frames({name}.__traceback__){collect}."),
+                format!("Keep str(error){within} in place of the exception, or call traceback.clear_frames(error.__traceback__){collect}."),
             )
         }
     };
@@ -131,19 +134,23 @@ fn of_holders(scene: &Scene, taken: &[SiteId]) -> Vec<Proposal> {
     use TensorRole::*;
     let is_left = |part: &Part| {
         let site = part.stock.site;
-        (part.role == Held || part.is_old && matches!(part.role, Inputs | Other) || part.role == Inputs && part.stock.steps == 0 && part.group.is_some_and(|it| it.role.is_none()))
+        let is_loose = part.group.is_some_and(|it| it.role.is_none() && !it.is_in_use);
+        let is_data = matches!(part.role, Inputs | Other) && (part.is_old || is_loose && part.stock.steps == 0);
+        let is_piling_up = part.role == Temporaries && is_loose && part.stock.held.blocks >= PILE;
+        (part.role == Held || is_data || is_piling_up)
             && !taken.contains(&site)
             && !scene.moment.leaking.contains(&site)
     };
     let holder = |part: &Part| scene.holders.get(&part.stock.site).filter(|it| name_of(it).is_some());
+    let sort = |part: &Part| if part.role == Other { Inputs } else { part.role };
     let mut keys = Vec::new();
-    for key in scene.parts.iter().filter(|it| is_left(it)).map(|it| (holder(it), it.role == Held)) {
-        if !keys.contains(&key) && (key.0.is_some() || key.1) {
+    for key in scene.parts.iter().filter(|it| is_left(it)).map(|it| (holder(it), sort(it))) {
+        if !keys.contains(&key) && (key.0.is_some() || key.1 == Held) {
             keys.push(key);
         }
     }
-    let propose = |(found, is_held): (Option<&Holder>, bool)| {
-        let sites = scene.sites(|it| is_left(it) && holder(it) == found && (it.role == Held) == is_held);
+    let propose = |(found, role): (Option<&Holder>, TensorRole)| {
+        let sites = scene.sites(|it| is_left(it) && holder(it) == found && sort(it) == role);
         let bytes = size(sites.iter().map(|it| it.1.bytes).sum());
         let line = at(largest(&sites).and_then(|site| scene.line(site)));
         let name = found.and_then(name_of);
@@ -156,10 +163,15 @@ fn of_holders(scene: &Scene, taken: &[SiteId]) -> Vec<Proposal> {
                 "was read from a file",
                 format!("Load the file{line} with map_location=\"cpu\", so that {keeper} does not keep it on the card."),
             ),
-            () if !is_held => (
+            () if role == Inputs => (
                 Class::Size,
                 "is data",
                 format!("Keep {keeper} in host memory, and move only the part that each step needs."),
+            ),
+            () if role == Temporaries => (
+                Class::Waste,
+                "is results that have piled up",
+                if is_a_librarys { remedy.text } else { format!("Unless all are needed at once, do not keep the results{line} in {keeper}, or keep less of each.") },
             ),
             () if is_a_librarys || remedy.kind == RemedyKind::NoGrad => (Class::Waste, "is from earlier steps", remedy.text),
             () => (

@@ -74,7 +74,7 @@ impl Moment {
             asking,
             request,
             need,
-            input: call.map(|call| call.input),
+            input: tracker.inputs().at_miss.filter(|_| need.is_none()).or(call.map(|it| it.input)),
             fitted,
             estimate,
             leaking,
@@ -172,7 +172,7 @@ impl Scene<'_> {
     pub fn standing_need(&self) -> u64 {
         use TensorRole::*;
         let (gradients, state) = self.yet_to_come();
-        let lasts = |it: &Part| it.is_old || !matches!(it.role, Activations | Temporaries | Inputs | KvCache);
+        let lasts = |it: &Part| it.role != Activations && (it.is_old || !matches!(it.role, Temporaries | Inputs | KvCache));
         crate::units::total([self.bytes(lasts), gradients, state])
     }
 
@@ -189,7 +189,7 @@ impl Scene<'_> {
     }
 
     /// A proposal that frees the bytes of `sites`. Where the run cannot tell if that is enough, it
-    /// is credible only if it covers the shortfall and is a substantial part of what is live.
+    /// is credible only if it is a substantial part of what is live.
     pub fn freeing(
         &self,
         (kind, class): (RemedyKind, Class),
@@ -199,7 +199,7 @@ impl Scene<'_> {
     ) -> Proposal {
         let bytes = crate::units::total(sites.iter().map(|(_, amount)| amount.bytes));
         let enough = self.is_enough(bytes);
-        let is_large = bytes >= self.shortfall && bytes >= self.card.live / 100 * SUBSTANTIAL;
+        let is_large = bytes >= self.card.live / 100 * SUBSTANTIAL;
         let is_credible = enough.unwrap_or(is_large);
         let (weight, bytes) = (bytes, Some(bytes));
         Proposal { kind, class, claim, edit, bytes, enough, states_gain: true, weight, is_credible, sites, holder: None }

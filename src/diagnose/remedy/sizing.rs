@@ -15,11 +15,18 @@ const SPARE: u64 = 10;
 
 pub(super) fn propose(scene: &Scene) -> Vec<Proposal> {
     let all = [batch, checkpointing, fused_update, smaller_state, idle_model, gathered];
-    all.into_iter().filter_map(|propose| propose(scene)).chain([weights(scene)]).collect()
+    let mut all = Vec::from_iter(all.into_iter().filter_map(|propose| propose(scene)));
+    let weights = weights(scene);
+    // Every error gets at least one remedy.
+    if all.is_empty() || weights.weight >= scene.card.live / 10 {
+        all.push(weights);
+    }
+    all
 }
 
 fn is_per_sample(part: &Part) -> bool {
-    matches!(part.role, Activations | Temporaries | Inputs) && !part.is_old && part.stock.traits.work != Work::Optimizer
+    let is_passing = matches!(part.role, Temporaries | Inputs) && !part.is_old;
+    part.role == Activations || is_passing && part.stock.traits.work != Work::Optimizer
 }
 
 /// A proposal that is credible unless it is known not to be enough.
@@ -38,7 +45,7 @@ fn per_sample_claim(scene: &Scene, batch: Option<u64>) -> String {
             format!("{} of the card is activations{batch}.", size(kept))
         }
         _ => format!(
-            "{} live and {} asked for{batch} do not fit in {}.",
+            "{} live{batch} and {} asked for do not fit in {}.",
             size(scene.card.live),
             size(scene.moment.request),
             size(scene.card.room())
@@ -64,8 +71,11 @@ fn batch(scene: &Scene) -> Option<Proposal> {
         Some(Fit { batch, largest_batch, bound: Bound::Estimate, .. }) => {
             (format!("Lower {name} from {batch} to {largest_batch}{keep}."), Some((largest_batch, batch)), Some(true))
         }
+        Some(Fit { batch, largest_batch: 1, .. }) => {
+            (format!("Lower {name} from {batch} to 1{keep}."), None, (!stands).then_some(false))
+        }
         Some(Fit { batch, largest_batch, .. }) => {
-            let trial = (largest_batch / 4).max(1);
+            let trial = 1 << (largest_batch / 4).max(1).ilog2();
             let edit = format!(
                 "Lower {name} from {batch}{keep}. At most {largest_batch} can fit, and probably far fewer: run a few steps at {trial}, and the report will give the largest batch."
             );
@@ -199,7 +209,7 @@ fn gathered(scene: &Scene) -> Option<Proposal> {
     Some(Proposal { enough, weight: bytes.saturating_mul(EASE), ..proposal })
 }
 
-/// The weights themselves. There is always this proposal, so that every error has a remedy.
+/// The weights themselves.
 fn weights(scene: &Scene) -> Proposal {
     let model = scene.inventory.and_then(|it| it.running_model().filter(|_| scene.asks_for_weights()).or(it.models.first()));
     let here = scene.of_role(Parameters);

@@ -67,7 +67,7 @@ pub fn batch(device: &DeviceReport) -> Option<String> {
         (_, 0) => "No batch size fits as the job is.".into(),
         (Bound::Estimate, _) => format!("About {largest} is the largest that fits this card."),
         (Bound::AtMost, _) => format!(
-            "At most {largest} can fit. No such step finished: for an estimate, run a few steps with a much smaller batch."
+            "At most {largest} can fit. For an estimate, let a few steps finish with a much smaller batch."
         ),
     };
     Some(format!("{batch}, from an input of shape {}. {outcome}", shape(&fit.input)))

@@ -68,8 +68,9 @@ pub fn holds(finding: &Finding) -> Option<String> {
 }
 
 /// Lists a device's harmless survivors by purpose, as in `40.0 MiB parameters, 1.0 MiB gradients`.
-/// `None` if it has none.
+/// `None` if it has none, or has a census, which says more.
 pub fn steady(report: &Report, device: &DeviceReport) -> Option<String> {
+    device.census.is_none().then_some(())?;
     let mut bytes = BTreeMap::<Purpose, u64>::new();
     let here = report.findings.iter().filter(|entry| entry.device == device.name);
     for DeviceFinding { finding, .. } in here.filter(|it| it.finding.kind == Kind::Survivor) {

@@ -109,7 +109,7 @@ fn terms(finding: &Finding) -> Html {
     let origin = facts::line_label(finding).map(|label| fact(&capitalised(label), line));
     let holds = facts::holds(finding).map(|text| fact("Holds", html!("{}", text)));
     let holder = finding.holder.as_ref().map(|holder| fact("Held by", html!("{}", holder.path)));
-    let others = finding.remedies.iter().skip(1).take(2).map(|it| fact("Or", html!("{}", it.text)));
+    let others = finding.remedies.iter().skip(1).take(2).map(|it| fact("Other fix", html!("{}", it.text)));
     let others: Html = others.collect();
     html!("{}{}{}<dt class=fix>Fix<dd class=fix>{}{}", origin, holds, holder, finding.advice, others)
 }

@@ -68,8 +68,8 @@ pub(super) fn write(sheet: &mut Sheet, report: &Report, tags: &[String]) {
         sheet.lines("held by", lines);
     }
     sheet.row("fix", &finding.advice);
-    finding.remedies.iter().skip(1).for_each(|remedy| sheet.row("or", &remedy.text));
     cut.into_iter().for_each(|(label, text)| sheet.row(label, text));
+    finding.remedies.iter().skip(1).take(2).for_each(|remedy| sheet.row("other fix", &remedy.text));
 }
 
 /// The length in bytes of the headline's leading sentences that fit in `room` lines, or of all of
