@@ -12,7 +12,22 @@ from ._guard import Guard, LeakError, no_leaks
 from ._install import install
 from ._marks import epoch, phase, step
 from ._native import Error
-from ._report import Census, Device, Finding, Fit, Frame, Growth, Holder, ModuleShare, Process, Remedy, Report, Step, TensorEntry, report
+from ._report import (
+    Census,
+    Device,
+    Finding,
+    Fit,
+    Frame,
+    Growth,
+    Holder,
+    ModuleShare,
+    Process,
+    Remedy,
+    Report,
+    Step,
+    TensorEntry,
+    report,
+)
 
 __all__ = [
     "Census",

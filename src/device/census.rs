@@ -61,7 +61,8 @@ impl PeakWatch {
     /// Sets the level for the step that begins. A job that leaks has searches of its own.
     pub fn arm(&mut self, tracker: &Tracker, leaks: bool) {
         let peak = tracker.last_step().0;
-        let is_new = self.copies == 0 || !leaks && self.copies < MAX_COPIES && peak / 3 > self.covered / 2;
+        let is_new =
+            self.copies == 0 || !leaks && self.copies < MAX_COPIES && peak / 3 > self.covered / 2;
         let is_wanted = is_new && peak >= MIN_PEAK && tracker.clock().now().steps >= MIN_STEPS;
         self.level = if is_wanted { peak - peak / 100 } else { u64::MAX };
     }
@@ -91,7 +92,7 @@ impl Device {
     /// Notes that a copy is being taken at the present peak.
     pub fn note_copy_at_peak(&mut self) {
         self.tracking(|History { watch, tracker, .. }, _| {
-            watch.peak.covered = tracker.ledger().total();
+            watch.peak.covered = tracker.last_step().0;
             watch.peak.copies += 1;
         });
     }
@@ -101,13 +102,17 @@ impl Device {
     pub fn blocks(&mut self, at_error: bool) -> Option<Blocks> {
         self.tracking(|History { tracker, errors, .. }, pool| {
             let now = tracker.ledger().tag(SiteId::UNKNOWN).born;
-            let live = pool.segments().flat_map(|it| it.blocks).filter(|it| it.state == State::Live);
-            let mut live = Vec::from_iter(live.map(|it| (it.address, it.size, it.tag.site, it.tag.born < now)));
+            let live =
+                pool.segments().flat_map(|it| it.blocks).filter(|it| it.state == State::Live);
+            let mut live = Vec::from_iter(
+                live.map(|it| (it.address, it.size, it.tag.site, it.tag.born < now)),
+            );
             live.sort_by_key(|&(_, size, ..)| std::cmp::Reverse(size));
             live.truncate(MAX_BLOCKS);
             let sites = tracker.ledger().sites().filter(|(_, site)| site.live.all.blocks > 0);
             let modules = sites.map(|(id, _)| (id.0, tracker.stacks().traits(id).module));
-            let occasion = if at_error { Occasion::Error(errors.episode()) } else { Occasion::Peak };
+            let occasion =
+                if at_error { Occasion::Error(errors.episode()) } else { Occasion::Peak };
             Blocks { occasion, live, modules: modules.filter(|it| it.1 != 0).collect() }
         })
     }

@@ -68,6 +68,7 @@ impl Errors {
             return false;
         }
         let goes_on = last.is_some_and(|it| it.step.abs_diff(failure.step) <= BURST_STEPS);
+        let goes_on = goes_on || self.latest.as_ref().is_some_and(|it| it.bytes_since == 0);
         self.burst = if goes_on { self.burst.saturating_add(1) } else { 1 };
         self.episode = (self.count + 1, live);
         self.burst <= SEARCHES_IN_BURST

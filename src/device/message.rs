@@ -41,7 +41,9 @@ pub(super) fn diagnosed(text: &str, reason: Option<&Finding>) -> String {
     let line = reason.stack.own_line().map(|line| format!("See {line}."));
     let parts = [Some(reason.summary.clone()), line, Some(format!("Fix: {}", reason.advice))];
     let is_safe = |part: &String| {
-        !part.contains("illegal") && !part.contains("required rank") && !part.contains(char::is_control)
+        !part.contains("illegal")
+            && !part.contains("required rank")
+            && !part.contains(char::is_control)
     };
     let start = format!("{figures}{MARK}{}.", reason.verdict().title());
     parts.into_iter().flatten().filter(is_safe).fold(start, |text, part| format!("{text} {part}"))

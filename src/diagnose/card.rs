@@ -55,7 +55,8 @@ pub(super) fn unmapped(pool: &Pool, excess: u64, total: u64) -> u64 {
     let pools = pool.reserved_by_pool().iter().filter(|(id, _)| pool.has_upstream(**id));
     let sizes = pools.map(|(_, bytes)| bytes.now());
     let all = sizes.clone().sum();
-    let whole = sizes.chain([all]).filter(|&it| it >= excess && it - excess <= context_limit(total));
+    let whole =
+        sizes.chain([all]).filter(|&it| it >= excess && it - excess <= context_limit(total));
     whole.min().unwrap_or(excess.min(all))
 }
 

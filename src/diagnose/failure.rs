@@ -9,7 +9,9 @@ use super::leaks::Leak;
 use super::remedy::{self, Class, Moment, Proposal, Remedy, RemedyKind, Scene};
 use super::stack::Stack;
 use super::survey::Survey;
-use super::thresholds::{LOST_WITH_PAGES, MIN_STEPS_TO_FILL, ROOM_TO_FINISH_A_PASS, ROOM_TO_GO_ON};
+use super::thresholds::{
+    LOST_WITH_PAGES, MIN_STEPS_TO_FILL, ROOM_TO_FINISH_A_PASS, ROOM_TO_GO_ON, SUBSTANTIAL,
+};
 use super::{fragments, leaks, spike};
 use crate::pool::{Pool, Refusal};
 use crate::track::{SiteId, Tracker, Work};
@@ -85,7 +87,8 @@ impl Failure {
         // Cached memory had only to cover the block. Where even the card had room for that, it was
         // the block's segment that did not fit.
         let available = card.room().saturating_sub(card.reserved());
-        let wanted = if refusal.block_size > available { refusal.block_size } else { refusal.segment_size };
+        let wanted =
+            if refusal.block_size > available { refusal.block_size } else { refusal.segment_size };
         let shortfall = wanted.saturating_sub(available).max(1);
         let mut leaks = leaks::leaks_over(MIN_STEPS_TO_FILL, tracker);
         // Growth that has since been freed takes no room.
@@ -95,16 +98,19 @@ impl Failure {
         let moment = Moment::new(pool, tracker, &card, request, leaking);
         let (excess, spike) = spike::spike(tracker, request).unzip();
         let own_pool = pool.free_bytes().filter(|it| it.0.is_some() && it.0 == refusal.pool);
+        let leaked = leaks.iter().map(|leak| leak.standing(tracker.ledger())).sum();
         let evidence = Evidence {
             shortfall,
             live: card.live,
-            leaked: leaks.iter().map(|leak| leak.standing(tracker.ledger())).sum(),
+            leaked,
             held_by_leaks: leaks.iter().filter(|_| starts_late).map(|it| it.rise.last.bytes).sum(),
             spike: excess.unwrap_or(0),
             cached: card.cached,
             cached_elsewhere: card.cached - card.cached_on(refusal.stream),
             in_pools: card.graph_pools.saturating_sub(own_pool.map(|it| it.2).sum()),
-            outgrows_gaps: outgrows_gaps(&moment, &card),
+            // A large leak would soon fill whatever room the gaps left.
+            outgrows_gaps: outgrows_gaps(&moment, &card)
+                || leaked >= shortfall.max(card.live / 100 * SUBSTANTIAL),
             pending: card.pending,
             outside: if card.is_crowded() { card.outside } else { 0 },
             ..Evidence::default()
@@ -118,8 +124,13 @@ impl Failure {
                 Some(fragments::idle_pools(pool, tracker, refusal))
             }
             Verdict::Fragmentation => {
-                let (asked, gaps) = ((refusal.block_size, shortfall), survey.gaps(pool, card.cached));
-                Some(fragments::fragmentation(pool, tracker, asked, (moment.need, card.room()), gaps))
+                let (asked, gaps) =
+                    ((refusal.block_size, shortfall), survey.gaps(pool, card.cached));
+                // Sizes that are still rising may go on doing so, and then nothing can be promised.
+                let usual = tracker.ledger().site(site).and_then(|it| it.largest_before());
+                let need =
+                    moment.need.filter(|_| usual >= Some(refusal.block_size) && leaks.is_empty());
+                Some(fragments::fragmentation(pool, tracker, asked, (need, card.room()), gaps))
             }
             Verdict::StreamCache => Some(fragments::stream_cache(pool, tracker, refusal.stream)),
             Verdict::Pending => Some(fragments::pending(pool, tracker)),
@@ -153,13 +164,17 @@ impl Failure {
     /// as an unrolled recurrence: a graph that has grown with no training step, and has one ahead.
     pub(crate) fn set_inventory(&mut self, inventory: Arc<Inventory>) {
         let is_in_graph = |site: SiteId| {
-            let largest = inventory.groups.iter().filter(|it| it.site == site.0).max_by_key(|it| it.bytes);
+            let largest =
+                inventory.groups.iter().filter(|it| it.site == site.0).max_by_key(|it| it.bytes);
             largest.is_some_and(|it| it.role == Some(TensorRole::Activations))
         };
         let is_one_pass = |leak: &mut Leak| {
-            leak.rise.first.time.train_steps == leak.rise.last.time.train_steps && is_in_graph(leak.site)
+            leak.rise.first.time.train_steps == leak.rise.last.time.train_steps
+                && is_in_graph(leak.site)
         };
-        if let Some(moment) = self.moment.as_mut().filter(|_| inventory.comes_before("backward", "train")) {
+        if let Some(moment) =
+            self.moment.as_mut().filter(|_| inventory.comes_before("backward", "train"))
+        {
             for leak in self.leaks.extract_if(.., is_one_pass) {
                 let moment = Arc::make_mut(moment);
                 moment.leaking.retain(|&site| site != leak.site);
@@ -192,7 +207,8 @@ impl Failure {
         let proposals = scene.as_ref().map(remedy::propose).unwrap_or_default();
         let waste = proposals.iter().filter(|it| it.is_credible && it.class == Class::Waste);
         let wasted = waste.map(|it| it.weight).max().unwrap_or(0);
-        let causes = rank(&Evidence { garbage: garbage.bytes, leak_is_garbage, wasted, ..self.evidence });
+        let causes =
+            rank(&Evidence { garbage: garbage.bytes, leak_is_garbage, wasted, ..self.evidence });
         let verdict = causes[0].kind;
         if let Some(scene) = scene {
             let blamed = match () {
@@ -208,11 +224,17 @@ impl Failure {
     fn scene<'a>(&'a self, tracker: &'a Tracker, holders: &'a Holders) -> Option<Scene<'a>> {
         let (moment, inventory) = (self.moment.as_deref()?, self.inventory.as_deref());
         let spike = self.reason.as_ref().filter(|it| it.verdict() == Verdict::Spike);
+        let mut parts = census::parts(&moment.stocks, inventory, moment.steps, &moment.leaking);
+        let is_garbage = |site| holders.get(&site).is_some_and(|it| it.kind == HolderKind::Cycle);
+        parts
+            .iter_mut()
+            .filter(|it| is_garbage(it.stock.site))
+            .for_each(|it| it.role = TensorRole::Held);
         Some(Scene {
             moment,
             card: &self.card,
             shortfall: self.shortfall,
-            parts: census::parts(&moment.stocks, inventory, moment.steps, &moment.leaking),
+            parts,
             inventory,
             holders,
             tracker,
@@ -222,17 +244,31 @@ impl Failure {
 
     /// The finding behind the verdict, with its remedies. It is about the bytes that the first of them
     /// frees: those of `blamed`, the verdict's own finding, unless a better remedy concerns others.
-    fn leading(&self, scene: &Scene, verdict: Verdict, blamed: Option<Finding>, mut proposals: Vec<Proposal>) -> Finding {
+    fn leading(
+        &self,
+        scene: &Scene,
+        verdict: Verdict,
+        blamed: Option<Finding>,
+        mut proposals: Vec<Proposal>,
+    ) -> Finding {
         // A smaller job would only put off the end of one that keeps growing.
         if verdict == Verdict::Leak || verdict == Verdict::Garbage {
-            proposals.retain(|it| it.class == Class::Waste);
+            let kind = blamed.as_ref().and_then(|it| it.remedies.first()).map(|it| it.kind);
+            proposals.retain(|it| {
+                it.class == Class::Waste
+                    && (Some(it.kind) != kind || it.weight > self.card.live / 4)
+            });
         }
         let own = blamed.iter().filter(|_| verdict != Verdict::Spike).flat_map(|it| &it.remedies);
         let own = own.enumerate().map(|(at, remedy)| scene.blamed(remedy, at));
         let mut proposals = remedy::rank(own.chain(proposals).collect());
-        let covers_request = self.card.cached >= self.shortfall && self.card.cached >= self.card.live / 20;
+        let covers_request =
+            self.card.cached >= self.shortfall && self.card.cached >= self.card.live / 20;
         // People try a setting first, so it is worth saying that one is unlikely to do.
-        if verdict == Verdict::Capacity && covers_request && proposals.get(2).is_none_or(|it| !it.is_credible) {
+        if verdict == Verdict::Capacity
+            && covers_request
+            && proposals.get(2).is_none_or(|it| !it.is_credible)
+        {
             proposals.truncate(2);
             proposals.push(scene.gaps());
         }
@@ -241,20 +277,28 @@ impl Failure {
         let finding = match blamed {
             Some(blamed) if class == Class::Blamed || class == Class::Outlier => blamed,
             blamed => Finding {
-                summary: blamed.as_ref().map_or(claim.clone(), |it| format!("{} {claim}", it.summary)),
+                summary: blamed
+                    .as_ref()
+                    .map_or(claim.clone(), |it| format!("{} {claim}", it.summary)),
                 outlier: blamed.and_then(|it| it.outlier),
                 holder,
                 ..Finding::by_line(Kind::Problem(verdict), sites, scene.tracker)
             },
         };
         let found = finding.sites.first().and_then(|top| scene.holders.get(&top.site));
-        let found = found.filter(|it| names_holder(verdict) && (it.is_known() || self.inventory.is_none()));
+        let found =
+            found.filter(|it| names_holder(verdict) && (it.is_known() || self.inventory.is_none()));
         let stack = if finding.sites.is_empty() { self.stack.clone() } else { finding.stack };
-        Finding { holder: finding.holder.or(found.cloned()), stack, ..finding }.with_remedies(remedies)
+        Finding { holder: finding.holder.or(found.cloned()), stack, ..finding }
+            .with_remedies(remedies)
     }
 
     /// The census at the error, and the batch that would fit. `None` for a stored error.
-    pub(crate) fn census(&self, tracker: &Tracker, holders: &Holders) -> Option<(Census, Option<Fit>)> {
+    pub(crate) fn census(
+        &self,
+        tracker: &Tracker,
+        holders: &Holders,
+    ) -> Option<(Census, Option<Fit>)> {
         let scene = self.scene(tracker, holders)?;
         let census = Census::of(&scene.parts, scene.inventory, tracker);
         Some((Census { at_error: true, ..census }, scene.fit()))
@@ -277,11 +321,14 @@ impl Failure {
     pub fn suspects(&self) -> Vec<SiteId> {
         let mut sites: Vec<_> = self.pins().collect();
         let stocks = self.moment.iter().flat_map(|it| &it.stocks);
-        let mut large = Vec::from_iter(stocks.filter(|it| it.held.bytes >= self.card.live / WORTH_A_SEARCH));
+        let mut large =
+            Vec::from_iter(stocks.filter(|it| it.held.bytes >= self.card.live / WORTH_A_SEARCH));
         large.sort_by_key(|it| std::cmp::Reverse(it.held.bytes));
         let live = self.live_by_site.iter().map(|share| share.site);
         let leaks = self.leaks.iter().map(|leak| leak.site).take(8);
-        for site in live.clone().take(4).chain(leaks).chain(live).chain(large.iter().map(|it| it.site)) {
+        for site in
+            live.clone().take(4).chain(leaks).chain(live).chain(large.iter().map(|it| it.site))
+        {
             if !sites.contains(&site) {
                 sites.push(site);
             }
@@ -300,9 +347,16 @@ impl Failure {
         let Some(inventory) = &self.inventory else { return false };
         let groups = || inventory.groups.iter().filter(|it| it.site == site.0);
         // A stored exception that has no name may be garbage.
-        let is_named = |it: &&census::Keeper| it.kind != census::KeeperKind::Exception || !it.names.is_empty();
-        let is_kept = inventory.keepers.iter().filter(is_named).flat_map(|it| &it.sites).any(|it| it.0 == site.0);
-        let is_open = |it: &&census::Group| !(it.is_in_use || is_kept && it.role == Some(TensorRole::Held));
+        let is_named =
+            |it: &&census::Keeper| it.kind != census::KeeperKind::Exception || !it.names.is_empty();
+        let is_kept = inventory
+            .keepers
+            .iter()
+            .filter(is_named)
+            .flat_map(|it| &it.sites)
+            .any(|it| it.0 == site.0);
+        let is_open =
+            |it: &&census::Group| !(it.is_in_use || is_kept && it.role == Some(TensorRole::Held));
         let open: u64 = groups().filter(is_open).map(|it| it.bytes).sum();
         open < (self.card.live / WORTH_A_SEARCH).max(1)
             && self.leaks.iter().all(|leak| leak.site != site)
@@ -313,10 +367,14 @@ impl Failure {
 /// Whether the step would probably fail even with no gaps.
 fn outgrows_gaps(moment: &Moment, card: &CardLedger) -> bool {
     let in_a_pass = !matches!(moment.asking.traits.work, Work::Plain | Work::Loader)
-        || moment.stocks.iter().any(|it| it.traits.work == Work::Model && it.steps == 0 && it.young() > card.live / 10);
+        || moment.stocks.iter().any(|it| {
+            it.traits.work == Work::Model && it.steps == 0 && it.young() > card.live / 10
+        });
     let spare = if in_a_pass { ROOM_TO_FINISH_A_PASS } else { ROOM_TO_GO_ON };
     let room = card.room();
-    moment.need.map_or(card.live + moment.request > room - room / 100 * spare, |need| need > room - room / 100 * LOST_WITH_PAGES)
+    moment.need.map_or(card.live + moment.request > room - room / 100 * spare, |need| {
+        need > room - room / 100 * LOST_WITH_PAGES
+    })
 }
 
 /// Whether it helps to know what holds the blocks that this verdict blames.
@@ -336,9 +394,15 @@ fn outside(card: &CardLedger, tracker: &Tracker) -> Finding {
         Some(it) => format!("Stop process {}, or choose another card with CUDA_VISIBLE_DEVICES.", it.pid),
         None => "Look for other processes on this card with nvidia-smi, and limit libraries in this one that allocate for themselves, such as JAX, TensorFlow or CuPy.".into(),
     };
-    let remedy = Remedy::new(RemedyKind::Outside, text, largest.map(|it| it.bytes).or(Some(card.outside)));
+    let remedy =
+        Remedy::new(RemedyKind::Outside, text, largest.map(|it| it.bytes).or(Some(card.outside)));
     Finding {
-        summary: format!("{} of the card's {} is not this allocator's.{}", size(card.outside), size(card.total), note.unwrap_or_default()),
+        summary: format!(
+            "{} of the card's {} is not this allocator's.{}",
+            size(card.outside),
+            size(card.total),
+            note.unwrap_or_default()
+        ),
         bytes: card.outside,
         ..Finding::about(Kind::Problem(Verdict::Outside), Vec::new(), tracker)
     }

@@ -3,8 +3,8 @@
 
 use super::card::CardLedger;
 use super::finding::{Finding, Kind, Verdict};
-use super::survey::{Gapped, Gaps};
 use super::remedy::{Remedy, RemedyKind};
+use super::survey::{Gapped, Gaps};
 use super::thresholds::LOST_WITH_PAGES;
 use crate::pool::{BlockView, Pool, Refusal};
 use crate::track::{Amount, SiteId, Tracker};
@@ -42,7 +42,9 @@ pub(super) fn fragmentation(
     let remedies = match pool.policy().paged && pool.has_pages() {
         true => vec![Remedy::new(
             RemedyKind::Release,
-            format!("Make the long-lived blocks{line} together, or free them sooner. The gaps share their pages, so no setting would help."),
+            format!(
+                "Make the long-lived blocks{line} together, or free them sooner. The gaps share their pages, so no setting would help."
+            ),
             Some(*free),
         )],
         false => {
@@ -50,14 +52,31 @@ pub(super) fn fragmentation(
             let usable = (room - room / 100 * LOST_WITH_PAGES).saturating_sub(free - whole_pages);
             let is_sure = need.is_some_and(|need| need <= usable);
             let outcome = match is_sure {
-                true => format!("That frees {} of gaps, and the step was {} short.", size(whole_pages), size(shortfall)),
-                false => format!("That may be enough: the gaps are {}, and the request was {} short.", size(*free), size(shortfall)),
+                true => format!(
+                    "That frees {} of gaps, and the step was {} short.",
+                    size(whole_pages),
+                    size(shortfall)
+                ),
+                false => format!(
+                    "That may be enough: the gaps are {}, and the request was {} short.",
+                    size(*free),
+                    size(shortfall)
+                ),
             };
-            let text = format!("Add expandable_segments:True to PYTORCH_CUDA_ALLOC_CONF. {outcome}");
-            let pages = Remedy { enough: is_sure.then_some(true), ..Remedy::new(RemedyKind::Setting, text, Some(if is_sure { whole_pages } else { *free })) };
+            let text =
+                format!("Add expandable_segments:True to PYTORCH_CUDA_ALLOC_CONF. {outcome}");
+            let pages = Remedy {
+                enough: is_sure.then_some(true),
+                ..Remedy::new(
+                    RemedyKind::Setting,
+                    text,
+                    Some(if is_sure { whole_pages } else { *free }),
+                )
+            };
             let mut all = vec![pages, Remedy::new(RemedyKind::Release, place, None)];
             // Small blocks stay in segments whatever the setting.
-            let small: u64 = segments.iter().filter(|it| it.size <= 2 * MIB).map(|it| it.free).sum();
+            let small: u64 =
+                segments.iter().filter(|it| it.size <= 2 * MIB).map(|it| it.free).sum();
             all.rotate_left(usize::from(2 * small > *free));
             all.into_iter().chain(max_split_size(segments, pool, shortfall)).collect()
         }
@@ -102,12 +121,19 @@ pub(super) fn idle_pools(pool: &Pool, tracker: &Tracker, refusal: &Refusal) -> F
     let sites = by_site(idle().map(|(_, block)| block));
     let finding = Finding::by_line(Kind::Problem(Verdict::Fragmentation), sites, tracker);
     let text = match pools.len() {
-        1 => "Delete the CUDA graph or MemPool and its outputs before other work needs the room, then call torch.cuda.empty_cache().",
-        _ => "Capture the CUDA graphs into one pool, largest first, with pool=torch.cuda.graph_pool_handle(), or delete the graphs and MemPools that are no longer used.",
+        1 => {
+            "Delete the CUDA graph or MemPool and its outputs before other work needs the room, then call torch.cuda.empty_cache()."
+        }
+        _ => {
+            "Capture the CUDA graphs into one pool, largest first, with pool=torch.cuda.graph_pool_handle(), or delete the graphs and MemPools that are no longer used."
+        }
     };
     let remedy = Remedy::new(RemedyKind::Release, text.into(), Some(finding.bytes));
     let pools = count(pools.len() as u64, "pool");
-    let summary = format!("{} is idle in {pools} of CUDA graphs or MemPools, and nothing else can use it.", size(finding.bytes));
+    let summary = format!(
+        "{} is idle in {pools} of CUDA graphs or MemPools, and nothing else can use it.",
+        size(finding.bytes)
+    );
     Finding { summary, ..finding }.with_remedies(vec![remedy])
 }
 
@@ -120,7 +146,11 @@ pub(super) fn stream_cache(pool: &Pool, tracker: &Tracker, stream: u64) -> Findi
     let text = "Each stream has a cache of its own. Create streams once and reuse them, and keep long-lived tensors on the main stream.";
     let remedy = Remedy::new(RemedyKind::Streams, text.into(), Some(finding.bytes));
     Finding {
-        summary: format!("{} of cache sits idle on {}, and no other stream can use it.", size(finding.bytes), count(streams.len() as u64, "other stream")),
+        summary: format!(
+            "{} of cache sits idle on {}, and no other stream can use it.",
+            size(finding.bytes),
+            count(streams.len() as u64, "other stream")
+        ),
         ..finding
     }
     .with_remedies(vec![remedy])
@@ -133,7 +163,7 @@ pub fn stranded(pool: &Pool, tracker: &Tracker, card: &CardLedger) -> Vec<Findin
     let mut findings = Vec::new();
     // One or two side streams with large caches are a design; more are an accident.
     if let [main, _, _, _, ..] = card.cached_by_stream[..]
-        && is_much(card.cached - main.bytes)
+        && is_much(card.cached.saturating_sub(main.bytes))
     {
         findings.push(stream_cache(pool, tracker, main.stream));
     }
@@ -151,7 +181,11 @@ pub(super) fn pending(pool: &Pool, tracker: &Tracker) -> Finding {
     let text = "Order the streams with wait_stream or events before freeing, in place of record_stream. During a graph capture such blocks are never reused.";
     let remedy = Remedy::new(RemedyKind::Streams, text.into(), Some(finding.bytes));
     Finding {
-        summary: format!("{} in {} is freed, but waits for other streams because of record_stream.", size(finding.bytes), count(finding.blocks, "block")),
+        summary: format!(
+            "{} in {} is freed, but waits for other streams because of record_stream.",
+            size(finding.bytes),
+            count(finding.blocks, "block")
+        ),
         ..finding
     }
     .with_remedies(vec![remedy])

@@ -1,7 +1,7 @@
 //! The few facts of a report by which the ranks of a run are compared and grouped.
 
 use crate::diagnose::{Line, Verdict};
-use crate::report::Report;
+use crate::report::{NOT_JUDGED, Report, is_long_enough};
 
 /// A summary of one process's report, small enough to keep for every rank.
 #[derive(Clone, Debug, PartialEq)]
@@ -33,6 +33,12 @@ pub struct Digest {
 }
 
 impl Digest {
+    /// The verdict's title, unless the run is too short to be called healthy.
+    pub(crate) fn title(&self) -> &'static str {
+        let is_unjudged = self.verdict == Verdict::Healthy && !is_long_enough(self.steps);
+        if is_unjudged { NOT_JUDGED } else { self.verdict.title() }
+    }
+
     /// Summarises `report`.
     pub fn of(report: &Report) -> Self {
         let findings = report.findings.iter().map(|entry| &entry.finding);

@@ -2,7 +2,7 @@
 
 use super::SiteTable;
 use crate::device::{Device, DeviceName, History};
-use crate::diagnose::{self, CardLedger, Census, Failure, Finding, Fit, MIN_STEPS, SegmentMap};
+use crate::diagnose::{self, CardLedger, Census, Failure, Finding, Fit, SegmentMap};
 use crate::driver::Card;
 use crate::pool::{Pool, Usage};
 use crate::track::{Phase, Tracker};
@@ -178,7 +178,7 @@ impl DeviceReport {
                     .collect()
             }
         };
-        self.judged = Some(self.steps > MIN_STEPS + 1);
+        self.judged = Some(super::is_long_enough(self.steps));
         let room = self.card.as_ref().map(CardLedger::room);
         (self.census, self.fit) = match errors.fatal().and_then(|it| it.census(tracker, holders)) {
             Some((census, fit)) => (Some(census), fit),

@@ -4,6 +4,14 @@ use super::{DeviceFinding, DeviceReport, Report};
 use crate::diagnose::{Kind, MIN_STEPS, Verdict};
 use crate::units::{count, grouped, size, two_figures};
 
+/// What heads a run that has no problem, and is too short to be called healthy.
+pub(crate) const NOT_JUDGED: &str = "NOT JUDGED";
+
+/// Whether a leak would have shown in this many steps.
+pub(crate) fn is_long_enough(steps: u64) -> bool {
+    steps > MIN_STEPS + 1
+}
+
 /// A report's summary, split so that a renderer can lay out its parts. Joined, they read like `LEAK
 /// on cuda:0. +1.0 MiB a step since step 3. Out of memory in about 90 steps.`
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -44,7 +52,7 @@ impl Report {
         let has_remedies = self.problems().next().is_some_and(|it| !it.finding.remedies.is_empty());
         let is_unjudged = self.busiest_device().is_some_and(|it| it.judged == Some(false));
         match self.problems().next().map(|it| it.finding.verdict()) {
-            None if is_unjudged => "NOT JUDGED",
+            None if is_unjudged => NOT_JUDGED,
             None => self.verdict.title(),
             Some(verdict) if verdict == Verdict::Capacity && has_remedies => "OUT OF MEMORY",
             Some(_) => self.verdict.title(),
@@ -53,7 +61,8 @@ impl Report {
 
     /// The summary that `headline` makes: [`Headline::claim`] under this report's title.
     pub(crate) fn claim(&self, headline: &Headline) -> String {
-        let subject = headline.subject.as_ref().map(|(_, on)| format!("{} on {on}. ", self.title()));
+        let subject =
+            headline.subject.as_ref().map(|(_, on)| format!("{} on {on}. ", self.title()));
         subject.unwrap_or_default() + &headline.evidence
     }
 
@@ -85,7 +94,8 @@ impl Report {
         let forecast =
             steps_left.map(|steps| format!("about {}", count(two_figures(steps), "step")));
         let when = error.map(|error| format!("step {}", grouped(error.step))).or(forecast);
-        let when = when.filter(|_| finding.verdict() != Verdict::Capacity || finding.remedies.is_empty());
+        let when =
+            when.filter(|_| finding.verdict() != Verdict::Capacity || finding.remedies.is_empty());
         Headline {
             subject: Some((finding.verdict(), device.clone())),
             evidence: finding.summary.clone(),
@@ -104,7 +114,7 @@ impl Report {
                 "Tracking failed, so a leak would not show".into()
             }
             0 => "No steps were found, so the run is too short to judge leaks".into(),
-            steps if steps <= MIN_STEPS + 1 => {
+            steps if !is_long_enough(steps) => {
                 format!("{} is too short to judge leaks", count(steps, "step"))
             }
             steps => format!("No leak in {}", count(steps, "step")),

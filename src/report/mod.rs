@@ -17,6 +17,7 @@ pub use dir::ReportDir;
 pub use excerpts::{Excerpt, Sources};
 pub use file::{FILE_NAME, claim_folder, write};
 pub use headline::Headline;
+pub(crate) use headline::{NOT_JUDGED, is_long_enough};
 pub use sites::{Holdings, SiteEntry, SiteTable};
 
 use crate::diagnose::{Finding, Kind, Verdict};

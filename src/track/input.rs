@@ -1,7 +1,7 @@
 //! The tensor that a model is called with, which tells the batch size.
 
-use rustc_hash::FxHashMap;
 use super::SiteId;
+use rustc_hash::FxHashMap;
 
 /// How many dimensions are kept. The rest are left out.
 const MAX_DIMENSIONS: usize = 8;
@@ -96,7 +96,8 @@ impl Inputs {
         self.latest = self.open.map(|call| call.input);
         let call = self.open.take()?;
         if is_whole && (self.fitted.len() < MAX_CALLS || self.fitted.contains_key(&call.site)) {
-            let known = self.fitted.entry(call.site).or_insert(Fitted { largest: call.input, steps: 0 });
+            let known =
+                self.fitted.entry(call.site).or_insert(Fitted { largest: call.input, steps: 0 });
             known.steps += 1;
             known.largest = std::cmp::max_by_key(call.input, known.largest, Input::bytes);
         }

@@ -28,14 +28,14 @@ pub use crate::compat::track::*;
 pub use input::Input;
 pub(crate) use input::{Fitted, Inputs};
 pub(crate) use ledger::Habits;
-pub(crate) use step_log::{Event, LoggedStep, StepLog};
-pub(crate) use traits::{Topic, Traits};
 pub use ledger::{Amount, Holding, Ledger, Outlier, Site};
 pub use position::{Position, Work};
 pub use roles::{Function, Role};
 pub use stack::{Caller, Context, Frame, Models, SiteId, Stacks};
+pub(crate) use step_log::{Event, LoggedStep, StepLog};
 pub use steps::{Clock, Phase, Signal, Time};
 pub use timeline::Row;
+pub(crate) use traits::{Topic, Traits};
 pub use trend::{BREAK, HighWaterMarks, Level, Record, Trend};
 
 use crate::pool::{Allocation, Pool, Tag};
@@ -185,7 +185,8 @@ impl Tracker {
     fn swing(&self, peak: u64) -> u64 {
         let growth = self.ledger.total().saturating_sub(self.last_step.1);
         let left = || {
-            let in_models = self.ledger.touched().filter(|it| self.stacks.traits(it.0).work == Work::Model);
+            let in_models =
+                self.ledger.touched().filter(|it| self.stacks.traits(it.0).work == Work::Model);
             in_models.map(|(_, site)| site.live.this_step.bytes).sum::<u64>()
         };
         let left = if growth > peak / 100 { growth.min(left()) } else { 0 };
@@ -196,7 +197,8 @@ impl Tracker {
     fn log_step(&mut self, training: bool, peak: u64, pool: &Pool) {
         let (is_whole, floor) = (!self.ledger.cut_short, self.ledger.total());
         let call = self.inputs.end_step(is_whole);
-        let is_early = call.and_then(|it| self.inputs.fitted(it.site)).is_some_and(|it| it.steps <= 2);
+        let is_early =
+            call.and_then(|it| self.inputs.fitted(it.site)).is_some_and(|it| it.steps <= 2);
         let step = LoggedStep { end: self.log.events().len(), call, training, peak, floor };
         if is_whole && call.is_some() {
             self.log.weigh(step, is_early);

@@ -42,7 +42,8 @@ impl Passes {
     pub(super) fn begin(&mut self, work: Work, is_settled: bool, peak: u64, ledger: &mut Ledger) {
         self.settled = is_settled.then_some(work);
         let before = self.work.replace(work);
-        let is_first_model = work == Work::Model && !std::mem::replace(&mut self.has_called_model, true);
+        let is_first_model =
+            work == Work::Model && !std::mem::replace(&mut self.has_called_model, true);
         let is_change = before != Some(work);
         self.has_run_backward |= work == Work::Backward;
         if is_change && work == Work::Optimizer {

@@ -4,9 +4,9 @@
 //! The trie and the cache are both bounded.
 
 use super::input::Input;
-use super::traits::Traits;
 use super::position::{Point, Position, Work};
 use super::roles::{Function, Role};
+use super::traits::Traits;
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use std::hash::BuildHasher;
 use std::sync::Arc;

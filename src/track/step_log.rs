@@ -123,7 +123,8 @@ impl StepLog {
         match self.stage {
             Stage::Open => {
                 self.steps.push(step);
-                let is_enough = self.has_optimizer && step.training && trained + 1 >= TRAINING_STEPS;
+                let is_enough =
+                    self.has_optimizer && step.training && trained + 1 >= TRAINING_STEPS;
                 if is_enough || self.steps.len() >= MAX_STEPS {
                     self.stage = Stage::Complete;
                 }

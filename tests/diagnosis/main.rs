@@ -1,9 +1,11 @@
 //! From allocations to a verdict, with no Python.
 
+mod census;
 mod generated;
 #[path = "../common/job.rs"]
 mod job;
 mod ranking;
+mod remedies;
 mod searching;
 
 use job::{At, Job, line};
@@ -184,26 +186,6 @@ fn pinned(stream: u64, segment: u64, pin: u64) -> Job {
     }
     job.free(fillers);
     job
-}
-
-#[test]
-fn settings_are_recommended_only_where_they_help() {
-    let report =
-        fails_with(Verdict::Fragmentation, &mut pinned(0, 300 * MIB, 30 * MIB), line(9), 500 * MIB);
-    let advice = &report.findings[0].finding.advice;
-    assert_eq!(top_line(&report), 2);
-    assert!(
-        advice.contains("max_split_size_mb:256 would")
-            && advice.contains("expandable_segments:True would")
-    );
-
-    let report =
-        fails_with(Verdict::Fragmentation, &mut pinned(0, 12 * MIB, 2 * MIB), line(9), 500 * MIB);
-    let advice = &report.findings[0].finding.advice;
-    assert!(
-        advice.contains("max_split_size_mb would not help")
-            && advice.contains("too small for expandable")
-    );
 }
 
 #[test]

@@ -144,8 +144,8 @@ fn gaps_that_have_changed_are_measured_again_however_large_the_pool() {
     job.device.signal(&vramscope::track::Signal::Step);
     (0..8192).for_each(|_| _ = job.take(line(5), 512));
     let blocks = Vec::from_iter((0..64).map(|_| job.take(line(6), MIB)));
-    for (half, free) in blocks.chunks(32).zip(["16.0 MiB is free", "32.0 MiB is free"]) {
-        job.free(half.iter().step_by(2).copied());
+    for (part, free) in blocks.chunks(48).zip(["24.0 MiB is free", "32.0 MiB is free"]) {
+        job.free(part.iter().step_by(2).copied());
         let message = job.try_on(0, line(50), 12 * MIB).unwrap_err();
         assert!(message.contains(free), "{message}");
     }

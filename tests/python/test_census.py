@@ -21,7 +21,9 @@ JOBS_AND_ROLES = {
 
 @pytest.fixture(scope="module")
 def outcomes(run):
-    return run(JOBS / "census.py", on="gpu", card={"gpu_mb": 1024}, env={"GLOO_SOCKET_IFNAME": "lo"}).printed
+    return run(
+        JOBS / "census.py", on="gpu", card={"gpu_mb": 1024}, env={"GLOO_SOCKET_IFNAME": "lo"}
+    ).printed
 
 
 @pytest.mark.parametrize(("name", "role"), JOBS_AND_ROLES.items())

@@ -35,13 +35,23 @@ static TENSORS: OnceLock<Tensors> = OnceLock::new();
 /// `implementation`. If it is not found there, inputs are not read.
 ///
 /// `shape_of` is the address of the adapter's function of that name.
-pub fn start(class: &Bound<'_, PyAny>, sample: &Bound<'_, PyAny>, implementation: usize, shape_of: usize) {
+pub fn start(
+    class: &Bound<'_, PyAny>,
+    sample: &Bound<'_, PyAny>,
+    implementation: usize,
+    shape_of: usize,
+) {
     // SAFETY: a tensor's object is longer than this, with its header and its hooks.
     let words = unsafe { std::slice::from_raw_parts(sample.as_ptr().cast::<usize>(), MAX_WORDS) };
-    if let Some(word) = words.iter().position(|&it| it == implementation).filter(|_| shape_of != 0) {
+    if let Some(word) = words.iter().position(|&it| it == implementation).filter(|_| shape_of != 0)
+    {
         // SAFETY: the adapter is never unloaded, and `shapes.h` gives the function this type.
         let shape_of = unsafe { std::mem::transmute::<usize, ShapeOf>(shape_of) };
-        TENSORS.get_or_init(|| Tensors { class: class.clone().into_ptr() as usize, word, shape_of });
+        TENSORS.get_or_init(|| Tensors {
+            class: class.clone().into_ptr() as usize,
+            word,
+            shape_of,
+        });
     }
 }
 
@@ -53,7 +63,8 @@ impl Tensors {
         // SAFETY: the test of the class only reads. An instance has the layout that `start` saw, and
         // the adapter writes no more dimensions than there is room for.
         let rank = unsafe {
-            if object.is_null() || ffi::PyType_IsSubtype(ffi::Py_TYPE(object), self.class as _) == 0 {
+            if object.is_null() || ffi::PyType_IsSubtype(ffi::Py_TYPE(object), self.class as _) == 0
+            {
                 return None;
             }
             let tensor = object.cast::<*const c_void>().add(self.word).read();
@@ -85,7 +96,11 @@ pub(super) unsafe fn of_call(frame: RawFrame<'_>) -> Option<Input> {
         }
         if !kwargs.is_null() && ffi::PyDict_CheckExact(kwargs) != 0 {
             let mut position = 0;
-            while slots.next().is_some_and(|slot| ffi::PyDict_Next(kwargs, &mut position, null_mut(), slot) != 0) {}
+            while slots
+                .next()
+                .is_some_and(|slot| ffi::PyDict_Next(kwargs, &mut position, null_mut(), slot) != 0)
+            {
+            }
         }
         let inputs = arguments.into_iter().filter_map(|it| tensors.input(it));
         inputs.min_by_key(|input| input.shape().len() < 2)

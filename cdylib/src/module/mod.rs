@@ -175,7 +175,12 @@ mod _native {
 
     /// Has the shapes of models' inputs read from now on. See `frames::inputs::start`.
     #[pyfunction]
-    fn start_reading_inputs(class: &Bound<'_, PyAny>, sample: &Bound<'_, PyAny>, implementation: usize, shape_of: usize) {
+    fn start_reading_inputs(
+        class: &Bound<'_, PyAny>,
+        sample: &Bound<'_, PyAny>,
+        implementation: usize,
+        shape_of: usize,
+    ) {
         frames::inputs::start(class, sample, implementation, shape_of);
     }
 

@@ -18,9 +18,16 @@ pub fn start(take_stock: Py<PyAny>) {
 }
 
 /// Takes stock of a device in the copy. If that fails, the search for holders is still worth making.
-pub fn take(py: Python<'_>, index: i32, device: &mut Device, thread: u64, at_error: bool) -> Option<Stocktaking> {
+pub fn take(
+    py: Python<'_>,
+    index: i32,
+    device: &mut Device,
+    thread: u64,
+    at_error: bool,
+) -> Option<Stocktaking> {
     let blocks = device.blocks(at_error)?;
-    let json = TAKE_STOCK.get()?.bind(py).call1((blocks.live, blocks.modules, thread, at_error)).ok()?;
+    let json =
+        TAKE_STOCK.get()?.bind(py).call1((blocks.live, blocks.modules, thread, at_error)).ok()?;
     Some((index, blocks.occasion, json.cast::<PyString>().ok()?.to_string_lossy().into_owned()))
 }
 

@@ -28,6 +28,8 @@ pub struct Searches {
     pub budget: Budget,
     /// How many of the running copies have not answered yet.
     pub unanswered: usize,
+    /// When the newest search that has answered about the devices' suspects began.
+    pub answered: Option<Instant>,
     /// Whether the job is ending, which ends every copy.
     pub is_stopped: bool,
 }

@@ -68,12 +68,19 @@ struct Question {
 }
 
 impl Subject {
+    /// Whether the holders are those of the devices' suspects.
+    pub fn is_of_suspects(&self) -> bool {
+        matches!(self, Self::Suspects | Self::Error(..))
+    }
+
     /// The CPU seconds of each attempt, and by what factor it may visit more objects. The first is
     /// short, so that a job that is ending need not wait long. The next runs only if it must.
     fn attempts(&self) -> &'static [(f64, u32)] {
         match self {
             Self::Growing => &[(1.0, 1)],
-            Self::Suspects | Self::Error(..) | Self::Peak(..) | Self::Leaked(..) => &[(5.0, 1), (40.0, 8)],
+            Self::Suspects | Self::Error(..) | Self::Peak(..) | Self::Leaked(..) => {
+                &[(5.0, 1), (40.0, 8)]
+            }
         }
     }
 
@@ -88,12 +95,14 @@ impl Subject {
         };
         match self {
             Self::Peak(..) => Vec::new(),
-            Self::Suspects | Self::Error(..) => Vec::from_iter(device.suspects().into_iter().map(|it| Question {
-                target: (index, None, (false, it.site.0)),
-                is_settled: device.is_settled(it.site),
-                addresses: it.addresses,
-                grad_mode: it.grad_mode,
-            })),
+            Self::Suspects | Self::Error(..) => {
+                Vec::from_iter(device.suspects().into_iter().map(|it| Question {
+                    target: (index, None, (false, it.site.0)),
+                    is_settled: device.is_settled(it.site),
+                    addresses: it.addresses,
+                    grad_mode: it.grad_mode,
+                }))
+            }
             Self::Growing => {
                 device.open_scopes().into_iter().flat_map(|id| of_scope(device, id, None)).collect()
             }
@@ -103,21 +112,35 @@ impl Subject {
 
     /// Takes the inventory that the subject calls for, and keeps it in the copy's own device.
     fn take_stock(&self, py: Python<'_>, devices: &mut Devices<'_>) -> Option<Stocktaking> {
-        let (Self::Error(index, allocating) | Self::Peak(index, allocating)) = self else { return None };
-        let (_, device) = devices.iter_mut().find(|it| it.0 == *index).filter(|_| allocating.is_there.load(SeqCst))?;
-        let taken = census::take(py, *index, device, allocating.thread, matches!(self, Self::Error(..)))?;
+        let (Self::Error(index, allocating) | Self::Peak(index, allocating)) = self else {
+            return None;
+        };
+        let (_, device) = devices
+            .iter_mut()
+            .find(|it| it.0 == *index)
+            .filter(|_| allocating.is_there.load(SeqCst))?;
+        let taken =
+            census::take(py, *index, device, allocating.thread, matches!(self, Self::Error(..)))?;
         census::record(*index, device, &taken);
         Some(taken)
     }
 
     /// Takes stock and runs Python's `find` in the copy, and posts what each attempt has found.
-    pub fn answer(&self, mut devices: Devices<'_>, find: &Bound<'_, PyAny>, mailbox: &Mailbox) -> PyResult<()> {
+    pub fn answer(
+        &self,
+        mut devices: Devices<'_>,
+        find: &Bound<'_, PyAny>,
+        mailbox: &Mailbox,
+    ) -> PyResult<()> {
         let stock = self.take_stock(find.py(), &mut devices);
-        let post = |answers: Option<&[Answer]>| mailbox.post(&serde_json::to_vec(&(&stock, answers)).unwrap_or_default());
+        let post = |answers: Option<&[Answer]>| {
+            mailbox.post(&serde_json::to_vec(&(&stock, answers)).unwrap_or_default())
+        };
         if stock.is_some() {
             post(None);
         }
-        let questions = devices.into_iter().flat_map(|(index, device)| self.questions(index, device));
+        let questions =
+            devices.into_iter().flat_map(|(index, device)| self.questions(index, device));
         let questions = Vec::from_iter(questions);
         for &(seconds, scale) in self.attempts().iter().filter(|_| !questions.is_empty()) {
             let groups = Vec::from_iter(questions.iter().map(|it| (&it.addresses, it.grad_mode)));
@@ -158,8 +181,8 @@ impl Subject {
 }
 
 /// Records in the job what a message says about one device. A kind that is not known becomes
-/// `Unknown`.
-pub fn record(index: i32, device: &mut Device, (stock, answers): &Message) {
+/// `Unknown`. If a later copy has answered first, this one only fills in what that left unknown.
+pub fn record(index: i32, device: &mut Device, (stock, answers): &Message, is_outdated: bool) {
     stock.iter().for_each(|stock| census::record(index, device, stock));
     let Some(answers) = answers else { return };
     let mut of_sites = Vec::new();
@@ -171,5 +194,8 @@ pub fn record(index: i32, device: &mut Device, (stock, answers): &Message) {
             None => of_sites.push((SiteId(group.1), Holder { kind, path, advice })),
         }
     }
+    let is_known =
+        |site| device.history().and_then(|it| it.holders.get(&site)).is_some_and(Holder::is_known);
+    of_sites.retain(|&(site, _)| !is_outdated || !is_known(site));
     device.end_search(of_sites);
 }

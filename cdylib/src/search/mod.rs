@@ -68,23 +68,29 @@ fn is_on() -> bool {
 
 /// Starts a search of `subject`.
 fn search(ticket: Ticket, subject: Subject, find: Arc<Py<PyAny>>) -> Errand {
-    let asked = subject.clone();
+    let (asked, begun) = (subject.clone(), Instant::now());
     let work = move |py: Python<'_>, devices: Devices<'_>, mailbox: &Mailbox| {
         asked.answer(devices, find.bind(py), mailbox)
     };
     errand::run(ticket, holders::ROOM, work, move |news| {
         let news = news.map(|it| serde_json::from_slice::<Message>(it).unwrap_or_default());
+        let is_answer = news.as_ref().is_ok_and(|(_, answers)| answers.is_some());
+        let is_outdated = is_answer && subject.is_of_suspects() && {
+            let latest = &mut lock(&SEARCHES).answered;
+            *latest = Some(begun).max(*latest);
+            *latest > Some(begun)
+        };
         for index in 0..engine::device_count() {
             let Ok(mut device) = engine::device(index) else { continue };
             match &news {
-                Ok(message) => holders::record(index, &mut device, message),
+                Ok(message) => holders::record(index, &mut device, message, is_outdated),
                 Err(fault) => subject.give_up(index, &mut device, fault),
             }
             let alerts = device.take_alerts();
             drop(device);
             alerts.inspect(engine::pass_on);
         }
-        news.is_ok_and(|(_, answers)| answers.is_some())
+        is_answer
     })
 }
 

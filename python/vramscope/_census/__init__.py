@@ -14,7 +14,7 @@ from json import dumps
 from typing import Any
 
 from .._holders import _tensors
-from . import _keepers, _labels, _models, _samples
+from . import _keepers, _labels, _models, _running, _samples
 from ._blocks import Block, Blocks
 from ._heap import Heap
 from ._running import Running
@@ -51,6 +51,7 @@ def take_stock(
             "operands": running.operands(),
             "samples": _samples.latest(heap),
             "untrained": untrained,
+            "in_backward": _running.is_in_backward(running.frames),
             "in_thread": running.in_thread,
         }
     return dumps(inventory, ensure_ascii=False)

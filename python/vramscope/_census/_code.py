@@ -113,7 +113,9 @@ class Position:
             for name in _names(instruction) if instruction.opname.startswith("LOAD_") else ():
                 is_attribute = instruction.opname in ("LOAD_ATTR", "LOAD_METHOD")
                 is_ahead = at > self._now
-                if "backward" in name or (name == "grad" and (owner == "autograd" or not is_attribute)):
+                if "backward" in name or (
+                    name == "grad" and (owner == "autograd" or not is_attribute)
+                ):
                     yield "backward"
                 elif is_ahead and "zero_grad" in name:
                     yield "zero_grad"

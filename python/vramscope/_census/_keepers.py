@@ -228,7 +228,9 @@ def _best(sizes: dict[frozenset[int], int], candidates: list[Candidate]) -> froz
     set of candidates shares."""
 
     def gain(numbers: frozenset[int]) -> int:
-        is_one_edit = len({candidates[it].kind for it in numbers}) == 1 and len(numbers) <= _MAX_NAMES
+        is_one_edit = (
+            len({candidates[it].kind for it in numbers}) == 1 and len(numbers) <= _MAX_NAMES
+        )
         return sum(size for key, size in sizes.items() if key <= numbers) if is_one_edit else 0
 
     best = frozenset[int]()

@@ -19,7 +19,12 @@ def label(
     largest parameter that a graph leads to and that no optimizer has."""
     for call in running.module_calls()[:1]:
         arguments = [it for key in ("args", "kwargs") for it in referents(call.get(key))]
-        nested = [it for each in arguments if _raw.is_a(each, (list, tuple, dict)) for it in referents(each)]
+        nested = [
+            it
+            for each in arguments
+            if _raw.is_a(each, (list, tuple, dict))
+            for it in referents(each)
+        ]
         for tensor in arguments + nested:
             for block in blocks.under(tensor):
                 if block.role is None and not _tensors.graph_of(tensor):

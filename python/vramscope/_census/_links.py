@@ -36,7 +36,9 @@ class Graphs:
             self._classes[id(cls)] = _tensors.node_class(cls)
         return self._classes[id(cls)]
 
-    def nodes(self, starts: Iterable[object]) -> Iterator[tuple[object, list[object], list[object]]]:
+    def nodes(
+        self, starts: Iterable[object]
+    ) -> Iterator[tuple[object, list[object], list[object]]]:
         """Each new node that `starts` lead to, with the next nodes and the tensors that it keeps."""
         pending = list(starts)
         while pending:

@@ -30,7 +30,9 @@ def _table(module: object, name: str) -> list[tuple[str, object]]:
     table = _field(module, name)
     pairs = _raw.items(table) if _raw.is_a(table, dict) else []
     shown = [(str(key) if type(key) is str else "", it) for key, it in pairs if it is not None]
-    return [(key if key.isdigit() or _privacy.may_show_attribute(key) else "_", it) for key, it in shown]
+    return [
+        (key if key.isdigit() or _privacy.may_show_attribute(key) else "_", it) for key, it in shown
+    ]
 
 
 def _tree(root: object, name: str) -> Iterator[tuple[object, str, str]]:
@@ -53,8 +55,10 @@ def _tree(root: object, name: str) -> Iterator[tuple[object, str, str]]:
 def _name(value: object, names: dict[int, Name]) -> str | None:
     """The user's name for an object, or the attribute under which a library has it."""
     name = names.get(id(value))
-    if name is None or name.is_users:
-        return name and name.text
+    if name is None or name.text == "self":
+        return None
+    if name.is_users:
+        return name.text
     return name.text.rpartition(".")[2] if "." in name.text and name.text[-1] != "]" else None
 
 
@@ -118,7 +122,9 @@ def _label_model(
 
 def _groups(optimizer: object) -> list[Any]:
     groups = _field(optimizer, "param_groups")
-    return [it for it in _raw.elements(groups) if _raw.is_a(it, dict)] if type(groups) is list else []
+    return (
+        [it for it in _raw.elements(groups) if _raw.is_a(it, dict)] if type(groups) is list else []
+    )
 
 
 def _parameters(optimizer: object) -> list[object]:

@@ -15,6 +15,7 @@ from ._code import Position
 
 _MAIN_THREAD = threading.main_thread().ident
 _NOT_THE_JOB = (os.path.dirname(torch.__file__) + os.sep, _frames.OWN_FOLDER + os.sep)
+_THREAD_START = threading.Thread._bootstrap.__code__  # type: ignore[attr-defined]
 _MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
 _MODULE_MOVE = torch.nn.Module._apply.__code__
 _MAX_ITEMS = 2000  # A name reaches this far into one container,
@@ -42,6 +43,10 @@ def is_users(frame: FrameType) -> bool:
     return _roots.is_users(file) and not file.startswith(_NOT_THE_JOB)
 
 
+def is_in_backward(frames: list[FrameType]) -> bool:
+    return any(frame.f_code.co_name == "_engine_run_backward" for frame in frames)
+
+
 def global_place(frame: FrameType) -> str:
     return f"global in {os.path.basename(frame.f_code.co_filename)}"
 
@@ -66,10 +71,10 @@ class Running:
         stacks = {key: stack(frame) for key, frame in others.items()}
         self.everywhere = [frame for frames in stacks.values() for frame in frames]
         self.thread, self.frames = thread, stacks.get(thread, [])
-        # A thread of autograd's has no frames of its own, or only those of hooks.
-        if not any(map(is_users, self.frames)) or self.frames[-1].f_code.co_name == "apply":
+        # A thread that Python did not start is autograd's, and works for the one that waits for it.
+        if thread != _MAIN_THREAD and not any(it.f_code is _THREAD_START for it in self.frames):
             for key, frames in stacks.items():
-                if key != thread and any(it.f_code.co_name == "_engine_run_backward" for it in frames):
+                if key != thread and is_in_backward(frames):
                     self.thread, self.frames = key, self.frames + frames
                     break
         self.in_thread = self.thread != _MAIN_THREAD
@@ -99,7 +104,9 @@ class Running:
                 fresh = [it for it in level if names.setdefault(id(it[1]), it[0]) is it[0]]
                 level = [
                     (name._replace(text=name.text + step), member)
-                    for name, value in (fresh if depth < _MAX_DEPTH and len(names) < _MAX_NAMED else ())
+                    for name, value in (
+                        fresh if depth < _MAX_DEPTH and len(names) < _MAX_NAMED else ()
+                    )
                     for step, member in _members(value)
                 ]
         return names
@@ -112,7 +119,10 @@ class Running:
             frame
             for at, frame in enumerate(self.frames)
             if is_users(frame)
-            or (at > max(calls, default=-1) and not frame.f_code.co_filename.startswith(_NOT_THE_JOB))
+            or (
+                at > max(calls, default=-1)
+                and not frame.f_code.co_filename.startswith(_NOT_THE_JOB)
+            )
         ]
         return list(dict.fromkeys(call for it in around for call in Position(it).calls_ahead()))
 

@@ -89,9 +89,7 @@ class Scopes:
         user = origin == USER
         for namespace in self._namespaces:
             module, file = _text(namespace, "__name__"), _text(namespace, "__file__")
-            users = (
-                module == "__main__" or is_users(file) or id(namespace) in self._user_namespaces
-            )
+            users = module == "__main__" or is_users(file) or id(namespace) in self._user_namespaces
             if users == user and not file.startswith(_OWN):
                 where = (os.path.basename(file) if user else "") or module or "a script"
                 place = f"global in {module if where == '__init__.py' else where}"

@@ -89,7 +89,9 @@ def found(walk: Walk, blame: Blame) -> Words:
         return "traceback", f"the traceback of {path}", _TRACEBACK
     if blame.through_cache:
         return "python", f"the cache of {path}", _MEMOISED
-    if not blame.through_graph and (advice := _native.advice_for_owner(_owners(name, place, values))):
+    if not blame.through_graph and (
+        advice := _native.advice_for_owner(_owners(name, place, values))
+    ):
         return "python", path, advice
     if blame.through_graph:
         owner = values[-2] if len(values) > 1 else None
@@ -98,7 +100,11 @@ def found(walk: Walk, blame: Blame) -> Words:
     if _tensors.is_small_view(values[-1]):
         return "python", f"{path}, through a small view of a larger tensor", _VIEW
     fix = _fix_for_route(values, depth) or _fix_for_holder(values[depth])
-    return "python", path, fix.format(less=_LESS_ON_HOST if _tensors.is_on_host(values[-1]) else _LESS)
+    return (
+        "python",
+        path,
+        fix.format(less=_LESS_ON_HOST if _tensors.is_on_host(values[-1]) else _LESS),
+    )
 
 
 def _attribute_of_layer(values: list[object], depth: int) -> int:
@@ -119,7 +125,10 @@ def _owners(name: str, place: str, values: list[object]) -> list[str]:
     objects = [it for it in values if not _raw.is_a(it, (_tensors.TENSOR, dict, list, tuple))]
     classes = [base for it in objects[-2:] for base in _raw.bases(type(it))]
     function = place.removeprefix("local to ").partition(" ")[0]
-    return [f"{function}:{name}", *(f"{_raw.class_module(it)}.{_raw.class_name(it)}" for it in classes)]
+    return [
+        f"{function}:{name}",
+        *(f"{_raw.class_module(it)}.{_raw.class_name(it)}" for it in classes),
+    ]
 
 
 def _fix_for_route(values: list[Any], depth: int) -> str | None:

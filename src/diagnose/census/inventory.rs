@@ -26,6 +26,8 @@ pub struct Inventory {
     pub(crate) samples: Vec<u64>,
     /// The module of the largest parameter that a graph leads to and that no optimizer has.
     pub(crate) untrained: Option<String>,
+    /// Whether a backward pass is running.
+    pub(crate) in_backward: bool,
     /// Whether the request came from a thread other than the main one.
     pub(crate) in_thread: bool,
 }

@@ -166,7 +166,8 @@ impl Census {
                 *modules.entry(module).or_default().entry(part.role).or_default() += part.bytes;
             }
         }
-        let module = |(name, roles): (_, Roles)| ModuleShare { name, bytes: roles.values().sum(), roles };
+        let module =
+            |(name, roles): (_, Roles)| ModuleShare { name, bytes: roles.values().sum(), roles };
         let mut modules = Vec::from_iter(modules.into_iter().map(module));
         modules.sort_by(|a, b| (b.bytes, &a.name).cmp(&(a.bytes, &b.name)));
         modules.truncate(MAX_MODULES);

@@ -23,6 +23,8 @@ struct Job<'a> {
     leaking: &'a [SiteId],
     /// The bytes that sites which make parameters hold. Gradients are no larger.
     weights: u64,
+    /// Whether the inventory is from a backward pass, which takes activations out of their graph.
+    in_backward: bool,
 }
 
 /// Divides all the bytes of `stocks` into parts. `inventory` may be from another moment: a site's
@@ -36,7 +38,8 @@ pub(crate) fn parts<'a>(
     let makes_weights =
         |it: &&Stock| it.traits.work == Work::Parameters || it.traits.topic == Some(Topic::Weights);
     let weights = stocks.iter().filter(makes_weights).map(|it| it.held.bytes).sum();
-    let job = Job { steps, leaking, weights };
+    let job =
+        Job { steps, leaking, weights, in_backward: inventory.is_some_and(|it| it.in_backward) };
     let mut by_site = FxHashMap::<u32, Vec<&Group>>::default();
     for group in inventory.iter().flat_map(|it| &it.groups) {
         by_site.entry(group.site).or_default().push(group);
@@ -55,7 +58,8 @@ pub(crate) fn parts<'a>(
             if slack > 0 {
                 parts.push(Part { stock, role: Other, bytes: slack, is_old: false, group: None });
             }
-            let split = [(role, (bytes - slack).min(most)), (Temporaries, bytes.saturating_sub(most))];
+            let split =
+                [(role, (bytes - slack).min(most)), (Temporaries, bytes.saturating_sub(most))];
             let split = split.into_iter().filter(|&(_, bytes)| bytes > 0);
             parts.extend(split.map(|(role, bytes)| Part { stock, role, bytes, is_old, group }));
         };
@@ -117,7 +121,7 @@ fn role(stock: &Stock, is_old: bool, group: Option<&Group>, job: &Job) -> (Tenso
         Work::Plain if is_old || is_input => {
             all(if group.is_some_and(|group| group.is_named) { Inputs } else { Other })
         }
-        Work::Model | Work::Plain if is_seen => all(Temporaries),
+        Work::Model | Work::Plain if is_seen && !job.in_backward => all(Temporaries),
         Work::Model | Work::Plain => match habits.before_backward {
             Some(kept) => (Activations, kept),
             None if stock.grad_mode && traits.work == Work::Model => all(Activations),

@@ -59,9 +59,16 @@ impl Fit {
     /// bytes that do not, before it was even over.
     pub(crate) fn ceiling(input: Input, fixed: u64, scaling: u64, room: u64) -> Self {
         let batch = input.batch();
-        let most = u128::from(batch) * u128::from(room.saturating_sub(fixed)) / u128::from(scaling.max(1));
+        let most =
+            u128::from(batch) * u128::from(room.saturating_sub(fixed)) / u128::from(scaling.max(1));
         let largest_batch = most.min(u128::from(batch - 1)) as u64;
-        Self { batch, largest_batch, need_bytes: None, bound: Bound::AtMost, input: input.shape().into() }
+        Self {
+            batch,
+            largest_batch,
+            need_bytes: None,
+            bound: Bound::AtMost,
+            input: input.shape().into(),
+        }
     }
 
     /// The estimate for the job's highest step, on a card with this much `room`. `None` if no step
@@ -70,17 +77,24 @@ impl Fit {
         let log = tracker.log();
         let main = log.highest()?;
         let input = main.call?.input;
-        let logged = log.steps().iter().filter(|it| it.training == main.training && it.call.is_some());
+        let logged =
+            log.steps().iter().filter(|it| it.training == main.training && it.call.is_some());
         let last = logged.clone().next_back()?;
         // What later steps have added between steps is taken to grow with the batch, as a cache does.
         let growth = main.floor.saturating_sub(last.floor);
-        let is_larger = logged.map(|it| it.peak).all(|it| (main.peak - growth) as f64 > LARGER * it as f64);
+        let is_larger =
+            logged.map(|it| it.peak).all(|it| (main.peak - growth) as f64 > LARGER * it as f64);
         let margin = if log.restarts() == 0 { MARGIN } else { MARGIN_AFTER_RESTART };
         let room = room - room / 100 * margin;
 
         // A report is made every few seconds, and the answer changes only with these.
         let coarse = |bytes: u64| bytes / (room / 256).max(1);
-        let key = [u64::from(log.restarts()) << 32 | last.end as u64, room >> 24, coarse(main.peak), input.batch()];
+        let key = [
+            u64::from(log.restarts()) << 32 | last.end as u64,
+            room >> 24,
+            coarse(main.peak),
+            input.batch(),
+        ];
         let mut memo = log.memo.lock().unwrap_or_else(PoisonError::into_inner);
         let largest_batch = match memo.filter(|(known, _)| *known == key) {
             Some((_, largest)) => largest,
@@ -90,15 +104,21 @@ impl Fit {
                 // A larger step than any in the log weighs as much as a larger batch of those.
                 let weight = match is_larger {
                     true => {
-                        let reaches = |percent: u64| workload.peak(batch * percent as f64 / 100.0) < main.peak - growth;
+                        let reaches = |percent: u64| {
+                            workload.peak(batch * percent as f64 / 100.0) < main.peak - growth
+                        };
                         (last_true(100 * MAX_FACTOR, reaches) + 1).max(100) as f64 / 100.0
                     }
                     false => 1.0,
                 };
-                let room_at = |tried: u64| room.saturating_sub((growth as f64 * tried as f64 / batch) as u64);
-                let is_possible = |tried: u64| workload.peak(tried as f64 * weight) <= room_at(tried);
+                let room_at =
+                    |tried: u64| room.saturating_sub((growth as f64 * tried as f64 / batch) as u64);
+                let is_possible =
+                    |tried: u64| workload.peak(tried as f64 * weight) <= room_at(tried);
                 let runs = |tried: u64| {
-                    [1.0, SLACK].iter().all(|it| workload.runs(tried as f64 * weight * it, room_at(tried), pool))
+                    [1.0, SLACK]
+                        .iter()
+                        .all(|it| workload.runs(tried as f64 * weight * it, room_at(tried), pool))
                 };
                 // Gaps make this far from monotonic, so it goes down from the limit on live bytes.
                 let most = last_true(input.batch().saturating_mul(MAX_FACTOR), is_possible);

@@ -50,8 +50,8 @@ pub(super) fn scales(
         let end = pass[pass.len() - 1];
         for &at in pass.iter().filter(|&&at| !is_fixed(at) && !casts.contains(&at)) {
             let bytes = events[at].bytes;
-            let has_a_weights_size =
-                weights.contains_key(&bytes) || !casts.is_empty() && weights.contains_key(&(2 * bytes));
+            let has_a_weights_size = weights.contains_key(&bytes)
+                || !casts.is_empty() && weights.contains_key(&(2 * bytes));
             let precedes_backward = site(at).is_some_and(|it| it.habits.before_backward.is_some());
             scaling[at] = match traits(at).work {
                 // An activation's gradient has the activation's size, and is gone before the pass is.

@@ -51,8 +51,10 @@ impl Workload {
                 live.insert(event.address, at);
             } else if let Some(born) = live.remove(&event.address) {
                 // A job that ends drops its model and its optimizer, which another step would need.
-                let is_state = traits(born).work == Work::Optimizer && traits(born).topic != Some(Topic::Update);
-                let is_lasting = at > last_allocation && earlier.is_empty() && (born < set_up || is_state);
+                let is_state = traits(born).work == Work::Optimizer
+                    && traits(born).topic != Some(Topic::Update);
+                let is_lasting =
+                    at > last_allocation && earlier.is_empty() && (born < set_up || is_state);
                 frees[born] = (!is_lasting).then_some(at);
             }
         }
@@ -67,12 +69,16 @@ impl Workload {
         };
 
         let (mut blocks, mut timed) = (Vec::new(), Vec::new());
-        for (at, event) in events.iter().enumerate().filter(|&(at, it)| it.bytes > 0 && !is_trial(at)) {
+        for (at, event) in
+            events.iter().enumerate().filter(|&(at, it)| it.bytes > 0 && !is_trial(at))
+        {
             let step = &steps[steps.partition_point(|step| step.end <= at)];
-            let batch = step.call.or(main.call).filter(|_| scaling[at] && step.training == main.training);
+            let batch =
+                step.call.or(main.call).filter(|_| scaling[at] && step.training == main.training);
             timed.push((at, blocks.len(), true));
             timed.extend(frees[at].map(|freed| (freed, blocks.len(), false)));
-            blocks.push(Block { bytes: event.bytes, batch: batch.map_or(0, |it| it.input.batch()) });
+            blocks
+                .push(Block { bytes: event.bytes, batch: batch.map_or(0, |it| it.input.batch()) });
         }
         timed.sort_unstable();
         let start = earlier.last().map_or(set_up, |step| step.end);
@@ -80,10 +86,15 @@ impl Workload {
         let last_step = timed.partition_point(|&(at, ..)| at < start);
         // What the step made and freed is made again. A first step's input is among its set-up.
         let is_again = |&&(at, _, is_new): &&(usize, usize, bool)| {
-            is_new && frees[at].is_some_and(|freed| freed >= start) && (at >= start || earlier.is_empty() && scaling[at])
+            is_new
+                && frees[at].is_some_and(|freed| freed >= start)
+                && (at >= start || earlier.is_empty() && scaling[at])
         };
         let made: FxHashSet<_> = timed.iter().filter(is_again).map(|it| it.1).collect();
-        let again = timed.iter().filter(|it| made.contains(&it.1)).map(|&(_, block, is_new)| (block, is_new));
+        let again = timed
+            .iter()
+            .filter(|it| made.contains(&it.1))
+            .map(|&(_, block, is_new)| (block, is_new));
         order.extend(again.clone().chain(again.filter(|_| earlier.is_empty())));
         Some(Self { blocks, order, last_step })
     }

@@ -28,22 +28,32 @@ enum Operation {
 /// The shape of the largest tensor that a copy saw of a site, and its module.
 fn seen<'a>(scene: &Scene<'a>, site: SiteId) -> Option<(&'a [u64], &'a str)> {
     let inventory = scene.inventory?;
-    let of_site = inventory.tensors.iter().filter_map(|it| Some((it, inventory.groups.get(it.group)?)));
-    let (tensor, group) = of_site.filter(|(_, group)| group.site == site.0).max_by_key(|it| it.0.bytes)?;
+    let of_site =
+        inventory.tensors.iter().filter_map(|it| Some((it, inventory.groups.get(it.group)?)));
+    let (tensor, group) =
+        of_site.filter(|(_, group)| group.site == site.0).max_by_key(|it| it.0.bytes)?;
     Some((&tensor.shape, group.module.as_deref().unwrap_or_default()))
 }
 
 fn operation(scene: &Scene, stock: &Stock) -> Operation {
     let (shape, module) = seen(scene, stock.site).unwrap_or_default();
     let is_square = matches!(shape, [_, .., rows, columns] if rows == columns);
-    let names_attention = |name: &str| ["attention", "attn", "softmax"].iter().any(|it| name.to_lowercase().contains(it));
+    let names_attention = |name: &str| {
+        ["attention", "attn", "softmax"].iter().any(|it| name.to_lowercase().contains(it))
+    };
     let mut functions = scene.tracker.stacks().lines(stock.site).take(4);
     let in_attention = names_attention(module) || functions.any(|it| names_attention(&it.0.name));
     match stock.traits.topic {
         Some(Topic::Logits) => Operation::Logits,
         Some(Topic::Attention) if is_square || shape.is_empty() => Operation::Attention,
         _ if is_square && in_attention && !stock.traits.is_layer => Operation::Attention,
-        _ if shape.len() >= 2 && shape[shape.len() - 1] >= VOCABULARY && !is_square && stock.traits.is_layer => Operation::Logits,
+        _ if shape.len() >= 2
+            && shape[shape.len() - 1] >= VOCABULARY
+            && !is_square
+            && stock.traits.is_layer =>
+        {
+            Operation::Logits
+        }
         _ => Operation::Other,
     }
 }
@@ -54,15 +64,26 @@ pub(super) fn propose(scene: &Scene) -> Vec<Proposal> {
 
 fn dominant(scene: &Scene) -> Option<Proposal> {
     let moment = scene.moment;
-    let is_passing = |it: &Part| !it.is_old && matches!(it.role, TensorRole::Activations | TensorRole::Temporaries)
-        && it.stock.traits.work != Work::Optimizer;
+    let is_passing = |it: &Part| {
+        !it.is_old
+            && matches!(it.role, TensorRole::Activations | TensorRole::Temporaries)
+            && it.stock.traits.work != Work::Optimizer
+    };
     let asking = Stock { largest: moment.request.max(moment.asking.largest), ..moment.asking };
-    let passing = scene.parts.iter().filter(|it| is_passing(it)).map(|it| Stock { largest: it.stock.largest.min(it.bytes), ..*it.stock });
-    let mut stocks = Vec::from_iter(scene.request_scales().then_some(asking).into_iter().chain(passing));
+    let passing = scene
+        .parts
+        .iter()
+        .filter(|it| is_passing(it))
+        .map(|it| Stock { largest: it.stock.largest.min(it.bytes), ..*it.stock });
+    let mut stocks =
+        Vec::from_iter(scene.request_scales().then_some(asking).into_iter().chain(passing));
     let most = stocks.iter().map(|it| it.largest).max()?;
     stocks.retain(|it| it.largest >= most / ALIKE);
     let has = |wanted| stocks.iter().any(|it| operation(scene, it) == wanted);
-    let kind = [Operation::Attention, Operation::Logits].into_iter().find(|&it| has(it)).unwrap_or(Operation::Other);
+    let kind = [Operation::Attention, Operation::Logits]
+        .into_iter()
+        .find(|&it| has(it))
+        .unwrap_or(Operation::Other);
     if kind != Operation::Other {
         // Layers can have results as large as the scores, and are no part of the operation.
         stocks.retain(|it| operation(scene, it) == kind || !it.traits.is_layer);
@@ -77,9 +98,13 @@ fn dominant(scene: &Scene) -> Option<Proposal> {
     if bytes < scene.demand() / DOMINANT || most < scene.card.room() / large {
         return None;
     }
-    let is_recorded = scene.bytes(|it| it.role == TensorRole::Activations && is_part(it.stock.site)) > 0;
-    let in_layers = scene.bytes(|it| is_passing(it) && is_part(it.stock.site) && it.stock.traits.is_layer);
-    let lead = stocks.iter().filter(|it| it.traits.work != Work::Backward).max_by_key(|it| (kind != Operation::Other && !it.traits.is_layer, it.largest, it.site == asking.site))?;
+    let is_recorded =
+        scene.bytes(|it| it.role == TensorRole::Activations && is_part(it.stock.site)) > 0;
+    let in_layers =
+        scene.bytes(|it| is_passing(it) && is_part(it.stock.site) && it.stock.traits.is_layer);
+    let lead = stocks.iter().filter(|it| it.traits.work != Work::Backward).max_by_key(|it| {
+        (kind != Operation::Other && !it.traits.is_layer, it.largest, it.site == asking.site)
+    })?;
     // Layers that keep large results for a backward pass have too large a batch.
     if kind == Operation::Other && is_recorded && (2 * in_layers > bytes || lead.traits.is_layer) {
         return None;
@@ -87,7 +112,9 @@ fn dominant(scene: &Scene) -> Option<Proposal> {
 
     let line = at(scene.line(lead.site));
     let shapes = stocks.iter().filter_map(|it| seen(scene, it.site)).map(|it| it.0);
-    let shape = seen(scene, lead.site).map(|it| it.0).or(shapes.max_by_key(|it| it.iter().fold(1, |all: u64, &it| all.saturating_mul(it))));
+    let shape = seen(scene, lead.site)
+        .map(|it| it.0)
+        .or(shapes.max_by_key(|it| it.iter().fold(1, |all: u64, &it| all.saturating_mul(it))));
     let shape = shape.map(|it| format!(" of shape {}", shape_text(it))).unwrap_or_default();
     let in_model = lead.traits.work == Work::Model;
     let (what, edit) = match kind {
@@ -95,7 +122,7 @@ fn dominant(scene: &Scene) -> Option<Proposal> {
             "attention scores",
             scene.setting_at(Edit::Attention, lead.site).map_or(format!("Use F.scaled_dot_product_attention{line} with no dense mask, so that the scores are never stored"), Into::into),
         ),
-        Operation::Logits if is_recorded => (
+        Operation::Logits if lead.grad_mode && scene.of_role(TensorRole::Activations) > 0 => (
             "logits and their copies",
             scene.setting(Edit::Loss).map_or(format!("Compute the logits and the loss{line} on slices of the tokens, each under torch.utils.checkpoint, or use a fused linear cross-entropy"), Into::into),
         ),
@@ -126,5 +153,10 @@ fn dominant(scene: &Scene) -> Option<Proposal> {
     let proposal = scene.freeing((RemedyKind::Chunk, class), claim, format!("{edit}."), sites);
     // The pieces need room too, and their size is the user's choice.
     let edit = format!("{} That spares most of {}.", proposal.edit, size(bytes));
-    Some(Proposal { edit, enough: proposal.enough.filter(|it| !it), states_gain: false, ..proposal })
+    Some(Proposal {
+        edit,
+        enough: proposal.enough.filter(|it| !it),
+        states_gain: false,
+        ..proposal
+    })
 }

@@ -47,11 +47,18 @@ fn outlier(scene: &Scene) -> Option<Proposal> {
     let step = format!("step {}{}", grouped(moment.steps + 1), samples(scene));
     let cap = scene.setting(Edit::CapInput).unwrap_or("Cap, split or skip such inputs");
     let is_young = |it: &crate::diagnose::census::Part| {
-        !it.is_old && matches!(it.role, TensorRole::Activations | TensorRole::Temporaries | TensorRole::Inputs)
+        !it.is_old
+            && matches!(
+                it.role,
+                TensorRole::Activations | TensorRole::Temporaries | TensorRole::Inputs
+            )
     };
     let (sites, bytes) = match (scene.spike, larger) {
         (Some((spike, excess)), _) => {
-            let sites = spike.sites.iter().map(|it| (it.site, Amount { bytes: it.bytes, blocks: it.blocks }));
+            let sites = spike
+                .sites
+                .iter()
+                .map(|it| (it.site, Amount { bytes: it.bytes, blocks: it.blocks }));
             (sites.collect(), excess)
         }
         (None, Some((input, fitted))) => {
@@ -66,14 +73,19 @@ fn outlier(scene: &Scene) -> Option<Proposal> {
             let (now, before) = (shape_text(input.shape()), shape_text(fitted.largest.shape()));
             (
                 format!("The model's input has shape {now}, which is larger than any before it."),
-                format!("{cap}: in {step} the model's input has shape {now}, and the largest that has fitted is {before}."),
+                format!(
+                    "{cap}: in {step} the model's input has shape {now}, and the largest that has fitted is {before}."
+                ),
             )
         }
         None => {
-            let input = moment.input.map(|it| format!("the model's input has shape {}", shape_text(it.shape())));
-            let seen = operands(scene).or(input).unwrap_or("a shape is far larger than usual".into());
+            let input = moment
+                .input
+                .map(|it| format!("the model's input has shape {}", shape_text(it.shape())));
+            let seen =
+                operands(scene).or(input).unwrap_or("a shape is far larger than usual".into());
             let line = at(scene.line(moment.asking.site));
-            (String::new(), format!("{cap}, or do the work{line} in pieces: in {step}, {seen}."))
+            (String::new(), format!("{cap}: in {step}{line}, {seen}."))
         }
     };
     // An input that has fitted will fit again, unless something else has grown since.
@@ -101,7 +113,12 @@ fn oversize(scene: &Scene) -> Option<Proposal> {
     let edit = format!(
         "Check the shapes{line} for a broadcast or a size that is not meant{seen}. If one tensor of {asked} is meant, make it in pieces."
     );
-    let proposal = scene.freeing((RemedyKind::Input, Class::Oversize), claim, edit, scene.with_request(Vec::new()));
+    let proposal = scene.freeing(
+        (RemedyKind::Input, Class::Oversize),
+        claim,
+        edit,
+        scene.with_request(Vec::new()),
+    );
     Some(Proposal { bytes: None, enough: None, is_credible: true, ..proposal })
 }
 
@@ -111,14 +128,24 @@ fn long_cache(scene: &Scene) -> Option<Proposal> {
     let bytes: u64 = sites.iter().map(|it| it.1.bytes).sum();
     let claim = format!("{} of the card is the key-value cache.", size(bytes));
     let edit = scene.setting(Edit::ShorterCache).unwrap_or("Generate fewer tokens or sequences at once, or pass use_cache=False if nothing is generated");
-    let proposal = scene.freeing((RemedyKind::Input, Class::Size), claim, format!("{edit}."), sites);
+    let proposal =
+        scene.freeing((RemedyKind::Input, Class::Size), claim, format!("{edit}."), sites);
     let weight = bytes.saturating_mul(super::sizing::EASE);
-    (bytes >= scene.card.live / 10).then_some(Proposal { bytes: None, enough: None, weight, ..proposal })
+    (bytes >= scene.card.live / 10).then_some(Proposal {
+        bytes: None,
+        enough: None,
+        weight,
+        ..proposal
+    })
 }
 
 /// The remedy for a spike that the job survived in a step whose model was given `input`.
 pub(crate) fn of_near_miss(input: Option<Input>, excess: u64) -> Remedy {
-    let seen = input.map(|it| format!(" In that step the model's input had shape {}.", shape_text(it.shape())));
-    let text = format!("Cap, split or skip inputs that are far larger than the rest.{}", seen.unwrap_or_default());
+    let seen = input
+        .map(|it| format!(" In that step the model's input had shape {}.", shape_text(it.shape())));
+    let text = format!(
+        "Cap, split or skip inputs that are far larger than the rest.{}",
+        seen.unwrap_or_default()
+    );
     Remedy::new(RemedyKind::Input, text, Some(excess))
 }

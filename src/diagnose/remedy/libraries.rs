@@ -6,7 +6,7 @@ use crate::track::Function;
 /// An edit that frameworks have their own words for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Edit {
-    /// The name of the batch size, and how to keep the effective batch.
+    /// The name of the batch size, and a clause to follow it.
     Batch,
     Accumulate,
     Checkpoint,
@@ -39,45 +39,113 @@ const SETTINGS: &[(Edit, &str, &str)] = {
     &[
         (Batch, EVALUATION, "per_device_eval_batch_size"),
         (Batch, GENERATE, "the number of prompts times num_beams"),
+        (
+            Batch,
+            "/trl/trainer/dpo_trainer.py",
+            "the model's batch, which is twice per_device_train_batch_size,",
+        ),
         (Batch, TRAINER, "per_device_train_batch_size"),
         (Batch, "/ultralytics/", "batch="),
         (Batch, LIGHTNING, "the DataLoader's batch_size"),
-        (Accumulate, TRAINER, "raise gradient_accumulation_steps"),
-        (Accumulate, "/ultralytics/", "keep nbs="),
-        (Accumulate, LIGHTNING, "raise accumulate_grad_batches"),
+        (Accumulate, TRAINER, "and raise gradient_accumulation_steps to match"),
+        (Accumulate, "/ultralytics/", "or lower imgsz="),
+        (Accumulate, LIGHTNING, "and raise accumulate_grad_batches to match"),
         (Checkpoint, TRAINER, "Set gradient_checkpointing=True in the training arguments"),
-        (Checkpoint, "/ultralytics/", "Lower imgsz=, or use a smaller model"),
         (Checkpoint, "transformers", "Call gradient_checkpointing_enable() on the model"),
         (Checkpoint, "diffusers", "Call enable_gradient_checkpointing() on the model"),
         (Checkpoint, "timm", "Call set_grad_checkpointing() on the model"),
         (FusedOptimizer, TRAINER, "Set optim=\"adamw_torch_fused\" in the training arguments"),
-        (SmallerOptimizer, TRAINER, "Set optim=\"adafactor\" or optim=\"adamw_bnb_8bit\" in the training arguments"),
+        (
+            SmallerOptimizer,
+            TRAINER,
+            "Set optim=\"adafactor\" or optim=\"adamw_bnb_8bit\" in the training arguments",
+        ),
         (SmallerOptimizer, "/ultralytics/", "Pass optimizer=\"SGD\" to train()"),
-        (NarrowWeights, "transformers", "Pass dtype=torch.bfloat16 to from_pretrained or from_config"),
+        (
+            NarrowWeights,
+            "transformers",
+            "Pass dtype=torch.bfloat16 to from_pretrained or from_config",
+        ),
         (NarrowWeights, "diffusers", "Pass torch_dtype=torch.bfloat16 to from_pretrained"),
         (NarrowWeights, LIGHTNING, "Set precision=\"bf16-true\" in the Trainer"),
-        (QuantisedWeights, "transformers", "Load the weights with quantization_config=BitsAndBytesConfig(load_in_4bit=True), or spread them with device_map=\"auto\""),
-        (QuantisedWeights, "diffusers", "Call enable_sequential_cpu_offload() on the pipeline, or quantise them"),
+        (
+            QuantisedWeights,
+            "transformers",
+            "Load the weights with quantization_config=BitsAndBytesConfig(load_in_4bit=True), or spread them with device_map=\"auto\"",
+        ),
+        (
+            QuantisedWeights,
+            "diffusers",
+            "Call enable_sequential_cpu_offload() on the pipeline, or quantise them",
+        ),
         (TrainFewer, "transformers", "train a LoRA adapter with peft"),
         (TrainFewer, "diffusers", "train a LoRA adapter with peft"),
-        (Offload, "/diffusers/pipelines/", "Call enable_model_cpu_offload() on the pipeline in place of .to(\"cuda\")"),
-        (Offload, "/trl/trainer/dpo", "Set precompute_ref_log_probs=True, or train a peft adapter, which needs no reference model"),
+        (
+            Offload,
+            "/diffusers/pipelines/",
+            "Call enable_model_cpu_offload() on the pipeline in place of .to(\"cuda\")",
+        ),
+        (
+            Offload,
+            "/trl/trainer/dpo",
+            "Set precompute_ref_log_probs=True, or train a peft adapter, which needs no reference model",
+        ),
         (Attention, "/transformers/integrations/sdpa_attention.py", WITHOUT_MASK),
         (Attention, "/transformers/masking_utils.py:sdpa", WITHOUT_MASK),
-        (Attention, "/transformers/", "Load the model with attn_implementation=\"sdpa\", and leave output_attentions off"),
-        (Attention, "/diffusers/", "Use the default AttnProcessor2_0, or call enable_attention_slicing()"),
-        (Attention, "/torch/nn/functional.py:multi_head_attention_forward", "Pass need_weights=False to MultiheadAttention"),
-        (Loss, TRAINER, "Set use_liger_kernel=True in the training arguments, or compute the loss on slices of the tokens"),
+        (
+            Attention,
+            "/transformers/",
+            "Load the model with attn_implementation=\"sdpa\", and leave output_attentions off",
+        ),
+        (
+            Attention,
+            "/diffusers/",
+            "Use the default AttnProcessor2_0, or call enable_attention_slicing()",
+        ),
+        (
+            Attention,
+            "/torch/nn/functional.py:multi_head_attention_forward",
+            "Pass need_weights=False to MultiheadAttention",
+        ),
+        (
+            Loss,
+            TRAINER,
+            "Set use_liger_kernel=True in the training arguments, or compute the loss on slices of the tokens",
+        ),
         (Logits, EVALUATION, "Lower per_device_eval_batch_size, or set prediction_loss_only=True"),
-        (Pieces, "/diffusers/models/autoencoders/", "Call enable_tiling() and enable_slicing() on the VAE"),
-        (Pieces, "/ultralytics/engine/predictor.py", "Pass fewer images to each call of predict(), or lower imgsz="),
-        (Pieces, "/torchmetrics/", "Give the metric thresholds= or compute_on_cpu=True, or update it with smaller pieces"),
-        (ShorterCache, GENERATE, "Lower max_new_tokens, num_beams or the number of prompts, or pass cache_implementation=\"offloaded\" to generate()"),
+        (
+            Pieces,
+            "/diffusers/models/autoencoders/",
+            "Call enable_tiling() and enable_slicing() on the VAE",
+        ),
+        (
+            Pieces,
+            "/ultralytics/engine/predictor.py",
+            "Pass fewer images to each call of predict(), or lower imgsz=",
+        ),
+        (
+            Pieces,
+            "/torchmetrics/",
+            "Give the metric thresholds= or compute_on_cpu=True, or update it with smaller pieces",
+        ),
+        (
+            ShorterCache,
+            GENERATE,
+            "Lower max_new_tokens, num_beams or the number of prompts, or pass cache_implementation=\"offloaded\" to generate()",
+        ),
         (CapInput, "/trl/", "Lower max_length"),
         (CapInput, "/transformers/", "Tokenise with truncation=True and a max_length"),
         (CapInput, "/ultralytics/", "Lower imgsz=, or drop that sample"),
-        (Gather, "/fsdp/", "Shard each block by itself, with fully_shard or an auto_wrap_policy, and keep reshard_after_forward on"),
-        (Gather, "/torch/nn/parallel/distributed.py", "Pass gradient_as_bucket_view=True to DistributedDataParallel"),
+        (
+            Gather,
+            "/fsdp/",
+            "Shard each block by itself, with fully_shard or an auto_wrap_policy, and keep reshard_after_forward on",
+        ),
+        (
+            Gather,
+            "/torch/nn/parallel/distributed.py",
+            "Pass gradient_as_bucket_view=True to DistributedDataParallel",
+        ),
     ]
 };
 
@@ -89,17 +157,50 @@ const OWNERS: &[(&str, &str)] = &[
     ("transformers.trainer_pt_utils.EvalLoopContainer", GATHERED),
     ("nested_concat:", GATHERED),
     ("torch_pad_and_concatenate:", GATHERED),
-    ("torchmetrics.metric.Metric", "The metric stores every update. Call its reset() after each epoch, or create it with compute_on_cpu=True, or with thresholds= where it takes them"),
-    ("transformers.cache_utils.Cache", "The key-value cache grows with each token. Lower max_new_tokens or the number of prompts, pass cache_implementation=\"offloaded\" to generate(), or start a new cache"),
-    ("_sample:scores", "Pass output_scores=False to generate(), which otherwise keeps them for every token"),
-    ("_sample:raw_logits", "Pass output_logits=False to generate(), which otherwise keeps them for every token"),
-    ("_sample:decoder_hidden_states", "Pass output_hidden_states=False to generate(), which otherwise keeps them for every token"),
-    ("_sample:decoder_attentions", "Pass output_attentions=False to generate(), which otherwise keeps them for every token"),
-    ("loops.prediction_loop._PredictionLoop", "Lightning keeps what predict_step returns. Return less, or pass return_predictions=False to predict() and write batches with a BasePredictionWriter"),
-    ("ultralytics.engine.results.Results", "Each result keeps its tensors. Pass stream=True to predict() and keep result.cpu(), or only what you need of it"),
-    ("IPython.core.displayhook.DisplayHook", "The notebook keeps the value of each cell. Run %reset -f out, and end such cells with a semicolon"),
-    ("torch.optim.lbfgs.LBFGS", "LBFGS keeps two copies of the parameters for each step of its history. Lower its history_size"),
-    ("torch.optim.optimizer.Optimizer", "The optimizer keeps state for every parameter that it has had. Create it once, or del it together with its model"),
+    (
+        "torchmetrics.metric.Metric",
+        "The metric stores every update. Call its reset() after each epoch, or create it with compute_on_cpu=True, or with thresholds= where it takes them",
+    ),
+    (
+        "transformers.cache_utils.Cache",
+        "The key-value cache grows with each token. Lower max_new_tokens or the number of prompts, pass cache_implementation=\"offloaded\" to generate(), or start a new cache",
+    ),
+    (
+        "_sample:scores",
+        "Pass output_scores=False to generate(), which otherwise keeps them for every token",
+    ),
+    (
+        "_sample:raw_logits",
+        "Pass output_logits=False to generate(), which otherwise keeps them for every token",
+    ),
+    (
+        "_sample:decoder_hidden_states",
+        "Pass output_hidden_states=False to generate(), which otherwise keeps them for every token",
+    ),
+    (
+        "_sample:decoder_attentions",
+        "Pass output_attentions=False to generate(), which otherwise keeps them for every token",
+    ),
+    (
+        "loops.prediction_loop._PredictionLoop",
+        "Lightning keeps what predict_step returns. Return less, or pass return_predictions=False to predict() and write batches with a BasePredictionWriter",
+    ),
+    (
+        "ultralytics.engine.results.Results",
+        "Each result keeps its tensors. Pass stream=True to predict() and keep result.cpu(), or only what you need of it",
+    ),
+    (
+        "IPython.core.displayhook.DisplayHook",
+        "The notebook keeps the value of each cell. Run %reset -f out, and end such cells with a semicolon",
+    ),
+    (
+        "torch.optim.lbfgs.LBFGS",
+        "LBFGS keeps two copies of the parameters for each step of its history. Lower its history_size",
+    ),
+    (
+        "torch.optim.optimizer.Optimizer",
+        "The optimizer keeps state for every parameter that it has had. Create it once, or del it together with its model",
+    ),
 ];
 
 /// The fix for a holder that belongs to a library, as sentences with no final stop. `owners` has the
@@ -117,7 +218,9 @@ pub(super) fn setting<'a, I: Iterator<Item = &'a Function>>(
     let applies = |mark: &str| {
         let (file, name) = mark.split_once(':').unwrap_or((mark, ""));
         let folder = if file.starts_with('/') { file.into() } else { format!("/{file}/") };
-        mark == package || functions().any(|it| it.library && it.file.contains(&folder) && it.name.contains(name))
+        mark == package
+            || functions()
+                .any(|it| it.library && it.file.contains(&folder) && it.name.contains(name))
     };
     SETTINGS.iter().find(|it| it.0 == edit && applies(it.1)).map(|it| it.2)
 }

@@ -65,6 +65,7 @@ pub struct Remedy {
     /// The sort of edit.
     pub kind: RemedyKind,
     /// The edit, in the job's own names and in at most 300 characters.
+    #[serde(default)]
     pub text: String,
     /// What it would free at the moment of the error, if that is known.
     #[serde(default)]
@@ -128,7 +129,8 @@ pub(super) struct Proposal {
 impl Proposal {
     /// The remedy, whose text ends with its gain if there is room for that.
     pub fn remedy(&self, shortfall: u64) -> Remedy {
-        let (frees, short) = (self.bytes.filter(|&it| it > 0 && self.states_gain).map(size), size(shortfall));
+        let (frees, short) =
+            (self.bytes.filter(|&it| it > 0 && self.states_gain).map(size), size(shortfall));
         let endings = match (frees, self.enough) {
             (None, Some(false)) => vec![" That is not enough by itself.".into()],
             (None, _) => vec![],
@@ -153,12 +155,25 @@ impl Proposal {
 
 /// Every edit that the census suggests, in no order.
 pub(super) fn propose(scene: &Scene) -> Vec<Proposal> {
-    let families = [release::propose, graphs::propose, input::propose, chunk::propose, sizing::propose];
+    let families =
+        [release::propose, graphs::propose, input::propose, chunk::propose, sizing::propose];
     let mut all = Vec::from_iter(families.into_iter().flat_map(|propose| propose(scene)));
     // Checkpointing and accumulating make no sense for a graph that is not needed.
     let activations = scene.of_role(super::TensorRole::Activations);
-    if all.iter().any(|it| it.kind == RemedyKind::NoGrad && it.is_credible && 2 * it.weight > activations) {
-        all.retain(|it| it.kind != RemedyKind::Activations || it.is_credible && it.enough == Some(true));
+    if all
+        .iter()
+        .any(|it| it.kind == RemedyKind::NoGrad && it.is_credible && 2 * it.weight > activations)
+    {
+        all.retain(|it| {
+            it.kind != RemedyKind::Activations || it.is_credible && it.enough == Some(true)
+        });
+    }
+    // With no model, "a smaller input" only repeats the advice to work in pieces.
+    if activations == 0
+        && scene.moment.input.is_none()
+        && all.iter().any(|it| it.kind == RemedyKind::Chunk && it.is_credible)
+    {
+        all.retain(|it| it.kind != RemedyKind::Activations);
     }
     all
 }

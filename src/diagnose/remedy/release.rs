@@ -14,8 +14,7 @@ const WORTHWHILE: u64 = 50;
 /// This many results of one line in one step are being kept, not used.
 const PILE: u64 = 3;
 /// The fix for blocks whose holder has not been searched for.
-const UNSEARCHED: &str =
-    "Something keeps these tensors. Keep numbers (.item()) instead, or let go of them once they are used";
+const UNSEARCHED: &str = "Something keeps these tensors. Keep numbers (.item()) instead, or let go of them once they are used";
 
 pub(super) fn propose(scene: &Scene) -> Vec<Proposal> {
     let keepers = scene.inventory.iter().flat_map(|it| &it.keepers);
@@ -28,13 +27,16 @@ pub(super) fn propose(scene: &Scene) -> Vec<Proposal> {
 
 /// Whether most of these bytes were read from a file.
 fn is_loaded(scene: &Scene, sites: &[(SiteId, Amount)]) -> bool {
-    largest(sites).is_some_and(|it| scene.tracker.stacks().traits(it).topic == Some(Topic::Checkpoint))
+    largest(sites)
+        .is_some_and(|it| scene.tracker.stacks().traits(it).topic == Some(Topic::Checkpoint))
 }
 
 fn of_keeper(scene: &Scene, keeper: &Keeper) -> Proposal {
     let is_known = |site: u32| scene.moment.stocks.iter().any(|it| it.site.0 == site);
     let sites = keeper.sites.iter().filter(|it| is_known(it.0));
-    let sites = Vec::from_iter(sites.map(|&(site, bytes, blocks)| (SiteId(site), Amount { bytes, blocks })));
+    let sites = Vec::from_iter(
+        sites.map(|&(site, bytes, blocks)| (SiteId(site), Amount { bytes, blocks })),
+    );
     let bytes = size(crate::units::total(sites.iter().map(|it| it.1.bytes)));
     let (names, place) = (keeper.names.join(", "), &keeper.place);
     let collect = if keeper.in_cycle { ", then call gc.collect()" } else { "" };
@@ -94,7 +96,9 @@ fn of_keeper(scene: &Scene, keeper: &Keeper) -> Proposal {
             )
         }
     };
-    let found = largest(&sites).and_then(|site| scene.holders.get(&site)).filter(|it| it.kind == kind && names.is_empty());
+    let found = largest(&sites)
+        .and_then(|site| scene.holders.get(&site))
+        .filter(|it| it.kind == kind && names.is_empty());
     let holder = found.cloned().or(Some(Holder { kind, path, advice: String::new() }));
     Proposal { holder, ..scene.freeing(WASTE, claim, edit, sites) }
 }
@@ -119,94 +123,141 @@ pub(crate) fn of_holder(holder: Option<&Holder>, bytes: u64) -> Remedy {
         _ => RemedyKind::Release,
     };
     let cycle = holder.and_then(|it| it.path.strip_prefix("a reference cycle through "));
-    let text = match (holder.and_then(name_of), cycle.and_then(|it| it.split(", unreachable").next())) {
-        (_, Some(member)) => format!("{}. It goes through {member}.", capitalised(advice)),
-        // A library's advice is whole sentences, and names its own settings.
-        (Some(name), _) if advice.starts_with(char::is_lowercase) => format!("For {name}, {advice}."),
-        _ => format!("{}.", capitalised(advice)),
-    };
+    let text =
+        match (holder.and_then(name_of), cycle.and_then(|it| it.split(", unreachable").next())) {
+            (_, Some(member)) => format!("{}. It goes through {member}.", capitalised(advice)),
+            // A library's advice is whole sentences, and names its own settings.
+            (Some(name), _) if advice.starts_with(char::is_lowercase) => {
+                format!("For {name}, {advice}.")
+            }
+            _ => format!("{}.", capitalised(advice)),
+        };
     Remedy::new(kind, text, Some(bytes))
 }
 
-/// One proposal for each holder that a search has found of what earlier steps or the set-up left.
-/// Nothing shows that the job will not read such blocks again, so none is sure to be enough.
-fn of_holders(scene: &Scene, taken: &[SiteId]) -> Vec<Proposal> {
-    use TensorRole::*;
-    let is_left = |part: &Part| {
-        let site = part.stock.site;
+/// Why some blocks may be more than the job needs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Excess {
+    /// Earlier steps have left them, or a file was read into them.
+    Stale,
+    /// The job set them up, and keeps them on the card throughout.
+    Data,
+    /// One line has made many in this step, and all are still there.
+    Pile,
+}
+
+impl Excess {
+    fn of(part: &Part) -> Option<Self> {
         let is_loose = part.group.is_some_and(|it| it.role.is_none() && !it.is_in_use);
-        let is_data = matches!(part.role, Inputs | Other) && (part.is_old || is_loose && part.stock.steps == 0);
-        let is_piling_up = part.role == Temporaries && is_loose && part.stock.held.blocks >= PILE;
-        (part.role == Held || is_data || is_piling_up)
-            && !taken.contains(&site)
-            && !scene.moment.leaking.contains(&site)
-    };
-    let holder = |part: &Part| scene.holders.get(&part.stock.site).filter(|it| name_of(it).is_some());
-    let sort = |part: &Part| if part.role == Other { Inputs } else { part.role };
-    let mut keys = Vec::new();
-    for key in scene.parts.iter().filter(|it| is_left(it)).map(|it| (holder(it), sort(it))) {
-        if !keys.contains(&key) && (key.0.is_some() || key.1 == Held) {
-            keys.push(key);
+        match part.role {
+            TensorRole::Held => Some(Self::Stale),
+            TensorRole::Inputs | TensorRole::Other
+                if part.is_old || is_loose && part.stock.steps == 0 =>
+            {
+                Some(Self::Data)
+            }
+            TensorRole::Temporaries if is_loose && part.stock.held.blocks >= PILE => {
+                Some(Self::Pile)
+            }
+            _ => None,
         }
     }
-    let propose = |(found, role): (Option<&Holder>, TensorRole)| {
-        let sites = scene.sites(|it| is_left(it) && holder(it) == found && sort(it) == role);
-        let bytes = size(sites.iter().map(|it| it.1.bytes).sum());
-        let line = at(largest(&sites).and_then(|site| scene.line(site)));
-        let name = found.and_then(name_of);
-        let keeper = name.unwrap_or("something");
-        let remedy = of_holder(found, 0);
-        let is_a_librarys = found.is_some_and(|it| !it.advice.starts_with(char::is_lowercase));
-        let (class, origin, edit) = match () {
-            () if is_loaded(scene, &sites) => (
-                Class::Waste,
-                "was read from a file",
-                format!("Load the file{line} with map_location=\"cpu\", so that {keeper} does not keep it on the card."),
-            ),
-            () if role == Inputs => (
-                Class::Size,
-                "is data",
-                format!("Keep {keeper} in host memory, and move only the part that each step needs."),
-            ),
-            () if role == Temporaries => (
-                Class::Waste,
-                "is results that have piled up",
-                if is_a_librarys { remedy.text } else { format!("Unless all are needed at once, do not keep the results{line} in {keeper}, or keep less of each.") },
-            ),
-            () if is_a_librarys || remedy.kind == RemedyKind::NoGrad => (Class::Waste, "is from earlier steps", remedy.text),
-            () => (
-                Class::Waste,
-                "is from earlier steps",
-                format!("Unless it is needed later, drop {} before the next step.", name.map_or(format!("what is made{line}"), Into::into)),
-            ),
-        };
-        let claim = format!("{bytes} of the card {origin}, and {keeper} keeps it.");
-        let proposal = scene.freeing((remedy.kind, class), claim, edit, sites);
-        Proposal {
-            enough: proposal.enough.filter(|enough| !enough),
-            // Without a name there is no edit to make.
-            is_credible: proposal.is_credible && found.is_some(),
-            holder: found.cloned(),
-            ..proposal
-        }
+}
+
+/// One proposal for each holder of such blocks, leaving out the sites in `taken` and those that leak.
+fn of_holders(scene: &Scene, taken: &[SiteId]) -> Vec<Proposal> {
+    let key = |part: &Part| {
+        let site = part.stock.site;
+        let excess = Excess::of(part)
+            .filter(|_| !taken.contains(&site) && !scene.moment.leaking.contains(&site))?;
+        let holder = scene.holders.get(&site);
+        // Garbage has a remedy of its own.
+        holder
+            .is_none_or(|it| it.kind != HolderKind::Cycle)
+            .then(|| (excess, holder.filter(|it| name_of(it).is_some())))
     };
-    keys.into_iter().map(propose).collect()
+    let mut keys = Vec::new();
+    for each in scene.parts.iter().filter_map(key) {
+        keys.extend((!keys.contains(&each)).then_some(each));
+    }
+    keys.into_iter()
+        .map(|it| of_excess(scene, it.0, it.1, scene.sites(|part| key(part) == Some(it))))
+        .collect()
+}
+
+/// Nothing shows that the job will not read such blocks again, so the edit is never sure to be enough.
+fn of_excess(
+    scene: &Scene,
+    excess: Excess,
+    holder: Option<&Holder>,
+    sites: Vec<(SiteId, Amount)>,
+) -> Proposal {
+    let bytes = size(sites.iter().map(|it| it.1.bytes).sum());
+    let line = at(largest(&sites).and_then(|site| scene.line(site)));
+    let name = holder.and_then(name_of);
+    let them = name.map_or(format!("what is made{line}"), Into::into);
+    let Remedy { kind, text, .. } = of_holder(holder, 0);
+    let has_own_fix = kind == RemedyKind::NoGrad
+        || holder.is_some_and(|it| !it.advice.starts_with(char::is_lowercase));
+    let (what, edit) = match excess {
+        _ if is_loaded(scene, &sites) => (
+            "was read from a file",
+            format!(
+                "Load the file{line} with map_location=\"cpu\", or drop {them} once it is used."
+            ),
+        ),
+        Excess::Data => (
+            "has been there since the job was set up",
+            format!(
+                "Drop {them} once it is used, or keep it in host memory and move only the part that each step needs."
+            ),
+        ),
+        Excess::Stale if has_own_fix => ("is from earlier steps", text),
+        Excess::Stale => (
+            "is from earlier steps",
+            format!("Unless it is needed later, drop {them} before the next step."),
+        ),
+        Excess::Pile if has_own_fix => ("is results that have piled up", text),
+        Excess::Pile => (
+            "is results that have piled up",
+            format!(
+                "Unless all are needed at once, do not keep the results{line}{}, or keep less of each.",
+                name.map(|it| format!(" in {it}")).unwrap_or_default()
+            ),
+        ),
+    };
+    let keeper = name.map(|name| format!(", and {name} keeps it")).unwrap_or_default();
+    let is_waste = holder.is_some() && (excess != Excess::Data || is_loaded(scene, &sites));
+    let class = if is_waste { Class::Waste } else { Class::Size };
+    let proposal =
+        scene.freeing((kind, class), format!("{bytes} of the card {what}{keeper}."), edit, sites);
+    Proposal {
+        enough: proposal.enough.filter(|enough| !enough),
+        holder: holder.cloned(),
+        ..proposal
+    }
 }
 
 /// Gradients that an update has used. The code shows that if it clears them before it next needs them.
 /// It is also likely wherever no pass is under way that could add to them.
 fn spent_gradients(scene: &Scene) -> Option<Proposal> {
     let (inventory, optimizer) = (scene.inventory?, scene.optimizer()?);
-    let is_sure = inventory.comes_before("zero_grad", "backward") && inventory.comes_before("zero_grad", "step");
-    let is_needed = inventory.comes_before("backward", "train") || inventory.comes_before("step", "train");
+    let is_sure = inventory.comes_before("zero_grad", "backward")
+        && inventory.comes_before("zero_grad", "step");
+    let is_needed =
+        inventory.comes_before("backward", "train") || inventory.comes_before("step", "train");
     let in_update = matches!(scene.moment.asking.traits.work, Work::Backward | Work::Optimizer);
     if in_update || is_needed && !is_sure || optimizer.gradients == 0 {
         return None;
     }
     let sites = scene.sites(|part| part.role == TensorRole::Gradients);
-    let (bytes, name) = (size(sites.iter().map(|it| it.1.bytes).sum()), optimizer.name.as_deref().unwrap_or("optimizer"));
+    let (bytes, name) = (
+        size(sites.iter().map(|it| it.1.bytes).sum()),
+        optimizer.name.as_deref().unwrap_or("optimizer"),
+    );
     let claim = format!("{bytes} of the card is gradients that are left from the last update.");
-    let edit = format!("Call {name}.zero_grad() right after {name}.step(), and leave set_to_none on.");
+    let edit =
+        format!("Call {name}.zero_grad() right after {name}.step(), and leave set_to_none on.");
     let proposal = scene.freeing(WASTE, claim, edit, sites);
     // They come back in the next backward pass, so this cannot help a job that then has no room.
     let enough = proposal.enough.filter(|&enough| is_sure || !enough);

@@ -125,7 +125,8 @@ impl Scene<'_> {
 
     /// `sites`, as they would be if the request had been met.
     pub fn with_request(&self, mut sites: Vec<(SiteId, Amount)>) -> Vec<(SiteId, Amount)> {
-        let (site, asked) = (self.moment.asking.site, Amount { bytes: self.moment.request, blocks: 1 });
+        let (site, asked) =
+            (self.moment.asking.site, Amount { bytes: self.moment.request, blocks: 1 });
         match sites.iter_mut().find(|it| it.0 == site) {
             Some((_, amount)) => *amount += asked,
             None => sites.push((site, asked)),
@@ -141,13 +142,16 @@ impl Scene<'_> {
     /// Whether the request is for weights, as when a model is built, loaded or moved.
     pub fn asks_for_weights(&self) -> bool {
         let traits = self.moment.asking.traits;
-        traits.work == Work::Parameters || matches!(traits.topic, Some(Topic::Weights | Topic::Checkpoint))
+        traits.work == Work::Parameters
+            || matches!(traits.topic, Some(Topic::Weights | Topic::Checkpoint))
     }
 
     /// Whether the request's size depends on the batch.
     pub fn request_scales(&self) -> bool {
         let traits = self.moment.asking.traits;
-        !self.asks_for_weights() && traits.work != Work::Optimizer && traits.topic != Some(Topic::Communication)
+        !self.asks_for_weights()
+            && traits.work != Work::Optimizer
+            && traits.topic != Some(Topic::Communication)
     }
 
     /// The largest optimizer that a copy saw.
@@ -158,7 +162,9 @@ impl Scene<'_> {
     /// The bytes of gradients and of state that the optimizer is sure to add to what it has.
     pub fn yet_to_come(&self) -> (u64, u64) {
         let is_training = self.moment.asking.traits.work == Work::Optimizer
-            || self.inventory.is_some_and(|it| it.comes_before("backward", "train") || it.comes_before("step", "train"));
+            || self.inventory.is_some_and(|it| {
+                it.comes_before("backward", "train") || it.comes_before("step", "train")
+            });
         self.optimizer().filter(|_| is_training).map_or((0, 0), |it| {
             // A parameter that has no gradient after a backward pass may never get one.
             let in_update = self.moment.asking.traits.work == Work::Optimizer;
@@ -172,7 +178,10 @@ impl Scene<'_> {
     pub fn standing_need(&self) -> u64 {
         use TensorRole::*;
         let (gradients, state) = self.yet_to_come();
-        let lasts = |it: &Part| it.role != Activations && (it.is_old || !matches!(it.role, Temporaries | Inputs | KvCache));
+        let lasts = |it: &Part| {
+            it.role != Activations
+                && (it.is_old || !matches!(it.role, Temporaries | Inputs | KvCache))
+        };
         crate::units::total([self.bytes(lasts), gradients, state])
     }
 
@@ -202,7 +211,19 @@ impl Scene<'_> {
         let is_large = bytes >= self.card.live / 100 * SUBSTANTIAL;
         let is_credible = enough.unwrap_or(is_large);
         let (weight, bytes) = (bytes, Some(bytes));
-        Proposal { kind, class, claim, edit, bytes, enough, states_gain: true, weight, is_credible, sites, holder: None }
+        Proposal {
+            kind,
+            class,
+            claim,
+            edit,
+            bytes,
+            enough,
+            states_gain: true,
+            weight,
+            is_credible,
+            sites,
+            holder: None,
+        }
     }
 
     /// A remedy of the cause that the verdict blames, as a proposal. `at` is its place among those.
@@ -216,7 +237,12 @@ impl Scene<'_> {
             states_gain: !is_stated,
             weight: u64::MAX - at as u64,
             is_credible: true,
-            ..self.freeing((remedy.kind, Class::Blamed), String::new(), remedy.text.clone(), Vec::new())
+            ..self.freeing(
+                (remedy.kind, Class::Blamed),
+                String::new(),
+                remedy.text.clone(),
+                Vec::new(),
+            )
         }
     }
 
@@ -226,22 +252,39 @@ impl Scene<'_> {
             "expandable_segments:True in PYTORCH_CUDA_ALLOC_CONF may win back up to {} of gaps. That would meet this request, and probably not the rest of the step.",
             crate::units::size(self.card.cached)
         );
-        let proposal = self.freeing((RemedyKind::Setting, Class::Size), String::new(), edit, Vec::new());
+        let proposal =
+            self.freeing((RemedyKind::Setting, Class::Size), String::new(), edit, Vec::new());
         let enough = self.moment.need.map(|_| false);
-        Proposal { bytes: Some(self.card.cached), enough, states_gain: false, is_credible: false, ..proposal }
+        Proposal {
+            bytes: Some(self.card.cached),
+            enough,
+            states_gain: false,
+            is_credible: false,
+            ..proposal
+        }
     }
 
     /// The batch of the step that failed, and the largest that fits.
     pub fn fit(&self) -> Option<Fit> {
         use TensorRole::*;
         let input = self.moment.input?;
-        let is_fixed = |it: &Part| matches!(it.role, Parameters | Buffers | Gradients | OptimizerState | Workspace);
-        let fixed = self.bytes(is_fixed) + if self.request_scales() { 0 } else { self.moment.request };
-        let ceiling = Fit::ceiling(input, fixed, self.demand().saturating_sub(fixed), self.card.room());
+        let is_fixed = |it: &Part| {
+            matches!(it.role, Parameters | Buffers | Gradients | OptimizerState | Workspace)
+        };
+        let fixed =
+            self.bytes(is_fixed) + if self.request_scales() { 0 } else { self.moment.request };
+        let ceiling =
+            Fit::ceiling(input, fixed, self.demand().saturating_sub(fixed), self.card.room());
         // An estimate that this very error contradicts is no use.
-        let estimate = self.moment.estimate.clone().filter(|it| it.largest_batch <= ceiling.largest_batch);
+        let estimate =
+            self.moment.estimate.clone().filter(|it| it.largest_batch <= ceiling.largest_batch);
         Some(match estimate {
-            Some(it) => Fit { need_bytes: self.moment.need, bound: it.bound, largest_batch: it.largest_batch, ..ceiling },
+            Some(it) => Fit {
+                need_bytes: self.moment.need,
+                bound: it.bound,
+                largest_batch: it.largest_batch,
+                ..ceiling
+            },
             None => ceiling,
         })
     }
@@ -253,7 +296,8 @@ impl Scene<'_> {
 
     /// As [`Self::setting`], for the framework on the stack of `site`.
     pub fn setting_at(&self, edit: Edit, site: SiteId) -> Option<&'static str> {
-        let models = self.inventory.into_iter().flat_map(|it| it.running_model().or(it.models.first()));
+        let models =
+            self.inventory.into_iter().flat_map(|it| it.running_model().or(it.models.first()));
         let lines = || self.tracker.stacks().lines(site).map(|it| it.0);
         libraries::setting(edit, lines, models.map(|it| &*it.library).next().unwrap_or_default())
     }

@@ -34,7 +34,8 @@ pub fn roles(device: &DeviceReport) -> Option<String> {
 /// The modules that have the most, if a search has named them.
 pub fn modules(device: &DeviceReport) -> Option<String> {
     let census = device.census.as_ref().filter(|census| census.searched)?;
-    let each = census.modules.iter().take(MAX_NAMED).map(|it| format!("{} {}", size(it.bytes), it.name));
+    let each =
+        census.modules.iter().take(MAX_NAMED).map(|it| format!("{} {}", size(it.bytes), it.name));
     each.reduce(|all, next| format!("{all}, {next}"))
 }
 
@@ -46,7 +47,9 @@ fn shape(dimensions: &[u64]) -> String {
 pub fn tensors(device: &DeviceReport) -> impl Iterator<Item = (&'static str, String)> {
     let mut distinct = Vec::<&TensorEntry>::new();
     for tensor in device.census.iter().flat_map(|census| &census.tensors) {
-        let is_alike = |it: &&TensorEntry| (&it.shape, &it.dtype, it.role) == (&tensor.shape, &tensor.dtype, tensor.role);
+        let is_alike = |it: &&TensorEntry| {
+            (&it.shape, &it.dtype, it.role) == (&tensor.shape, &tensor.dtype, tensor.role)
+        };
         if distinct.len() < MAX_NAMED && !distinct.iter().any(is_alike) {
             distinct.push(tensor);
         }
@@ -54,7 +57,13 @@ pub fn tensors(device: &DeviceReport) -> impl Iterator<Item = (&'static str, Str
     distinct.into_iter().enumerate().map(|(at, it)| {
         let owner = it.holder.clone().or(it.line.as_ref().map(|line| line.place()));
         let owner = owner.map(|owner| format!(", {owner}")).unwrap_or_default();
-        let text = format!("{} {} {}, {}{owner}", size(it.bytes), it.dtype, shape(&it.shape), it.role.name());
+        let text = format!(
+            "{} {} {}, {}{owner}",
+            size(it.bytes),
+            it.dtype,
+            shape(&it.shape),
+            it.role.name()
+        );
         (if at == 0 { "largest" } else { "" }, text)
     })
 }

@@ -121,7 +121,10 @@ pub fn in_brief(device: &DeviceReport) -> String {
 /// A warning if the card ends nearly full while much of it is idle cache. PyTorch would release that
 /// for itself, but NCCL, cuBLAS and other processes fail instead.
 pub fn idle_cache(device: &DeviceReport) -> Option<String> {
-    let card = device.card.as_ref().filter(|_| device.driver == "cuda" && device.fatal_error().is_none())?;
+    let card = device
+        .card
+        .as_ref()
+        .filter(|_| device.driver == "cuda" && device.fatal_error().is_none())?;
     (card.free < card.total / FULL && card.cached > card.total / MUCH_IDLE).then(|| {
         format!(
             "{} on {} is cached and unused, which leaves other libraries {}. If one of them fails for memory, call torch.cuda.empty_cache() before it.",

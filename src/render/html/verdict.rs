@@ -16,7 +16,10 @@ const MAX_MENTIONS: usize = 3;
 fn headline(report: &Report) -> (String, String) {
     let parts = report.headline();
     let device = parts.subject.as_ref().map(|(_, device)| format!(" on {device}"));
-    (capitalised(report.title()) + &device.unwrap_or_default(), parts.with_outlook(parts.evidence.clone()))
+    (
+        capitalised(report.title()) + &device.unwrap_or_default(),
+        parts.with_outlook(parts.evidence.clone()),
+    )
 }
 
 /// The document's title, such as `Leak on cuda:0 · train.py · vramscope`.
@@ -109,9 +112,17 @@ fn terms(finding: &Finding) -> Html {
     let origin = facts::line_label(finding).map(|label| fact(&capitalised(label), line));
     let holds = facts::holds(finding).map(|text| fact("Holds", html!("{}", text)));
     let holder = finding.holder.as_ref().map(|holder| fact("Held by", html!("{}", holder.path)));
-    let others = finding.remedies.iter().skip(1).take(2).map(|it| fact("Other fix", html!("{}", it.text)));
+    let others =
+        finding.remedies.iter().skip(1).take(2).map(|it| fact("Other fix", html!("{}", it.text)));
     let others: Html = others.collect();
-    html!("{}{}{}<dt class=fix>Fix<dd class=fix>{}{}", origin, holds, holder, finding.advice, others)
+    html!(
+        "{}{}{}<dt class=fix>Fix<dd class=fix>{}{}",
+        origin,
+        holds,
+        holder,
+        finding.advice,
+        others
+    )
 }
 
 /// The source, stack and largest sites of a finding. Empty for memory outside the allocator.

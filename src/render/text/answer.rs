@@ -33,8 +33,13 @@ pub(super) fn write(sheet: &mut Sheet, report: &Report, tags: &[String]) {
     let room = LINES_BEFORE_FIX - usize::from(label.is_some()) - usize::from(holder.is_some());
     let needs = |summary: &str| sheet.hang(&headline(summary)).len();
     let parts = report.headline();
-    let (summary, later) =
-        report.summary.split_at(first_part(report.claim(&parts), &parts, room, source.is_some(), needs));
+    let (summary, later) = report.summary.split_at(first_part(
+        report.claim(&parts),
+        &parts,
+        room,
+        source.is_some(),
+        needs,
+    ));
     let (later, mut spare) = (later.trim_start(), room.saturating_sub(needs(summary)));
     sheet.headline(&headline(summary), colour, title);
 

@@ -1,6 +1,7 @@
 //! The rows of a text report that follow the answer: other findings, and how the job ran.
 
 use super::sheet::Sheet;
+use crate::diagnose::Verdict;
 use crate::render::facts::{self, census, sum};
 use crate::report::{DeviceFinding, DeviceReport, Report};
 use crate::units::{count, grouped, size};
@@ -32,7 +33,8 @@ pub(super) fn write(sheet: &mut Sheet, report: &Report) {
         census::tensors(device).for_each(|(label, text)| sheet.row(label, &text));
         census::batch(device).inspect(|text| sheet.row("batch", text));
     }
-    let is_main = |it: &DeviceReport| report.main_device().is_some_and(|main| std::ptr::eq(main, it));
+    let is_main =
+        |it: &DeviceReport| report.main_device().is_some_and(|main| std::ptr::eq(main, it));
     for device in report.devices.iter().take(MAX_DEVICES) {
         if !is_main(device) {
             sheet.row("also used", &facts::in_brief(device));
@@ -60,10 +62,9 @@ fn ending(sheet: &mut Sheet, device: &DeviceReport) {
     if let Some(error) = device.fatal_error() {
         let (asked, place) = (size(error.requested), error.stack.at());
         // The headline of a lack of capacity has neither the verdict nor the step.
-        let when = match device.census {
-            Some(_) => format!(", in step {} ({})", grouped(error.step), error.verdict.title()),
-            None => String::new(),
-        };
+        let is_missing = device.census.is_some() && error.verdict == Verdict::Capacity;
+        let when = format!(", in step {} ({})", grouped(error.step), error.verdict.title());
+        let when = if is_missing { &when } else { "" };
         sheet.row("failed", &format!("asking for {asked}{place}{when}"));
         let [live, rest @ ..] = facts::card_parts(&error.card);
         let parts = sum(&[&census::parts(device).unwrap_or(vec![live]), &rest[..]].concat());

@@ -72,10 +72,15 @@ impl Change<'_> {
     }
 }
 
+/// The verdict's title, unless the run is too short to be called healthy.
+fn title(report: &crate::report::Report) -> &'static str {
+    if report.problems().next().is_none() { report.title() } else { report.verdict.title() }
+}
+
 impl Diff<'_> {
     /// The answer in a sentence or two.
     pub fn summary(&self) -> String {
-        let [a, b] = self.reports.map(|report| report.verdict.title());
+        let [a, b] = self.reports.map(title);
         let verdicts = if a == b { format!("{a} in both") } else { format!("{a} in A, {b} in B") };
         let of_kind =
             |kind| self.changes.iter().filter(|change| change.kind == kind).count() as u64;
@@ -164,7 +169,7 @@ impl Diff<'_> {
             let rank = report.process.rank.map(|rank| format!(" of rank {rank}"));
             [
                 NAMES[side].into(),
-                report.verdict.title().into(),
+                title(report).into(),
                 device.map_or(String::new(), |it| it.name.clone() + &rank.unwrap_or_default()),
                 report.process.pytorch.clone(),
                 device.map_or(String::new(), |it| grouped(it.steps)),

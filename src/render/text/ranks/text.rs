@@ -89,7 +89,7 @@ fn span(
 /// Sums up a group: its verdict and line, its rate or peak, how far it got and how it ended.
 fn describe(group: &Group, run: &Run) -> String {
     let digests = group.members.iter().map(|&at| &run.members[at].digest);
-    let Member { digest: Digest { verdict, line, .. }, life, .. } = &run.members[group.members[0]];
+    let Member { digest: first @ Digest { line, .. }, life, .. } = &run.members[group.members[0]];
     let whole = |number: f64| grouped(number as u64);
     let rates = span(digests.clone().filter_map(|it| it.bytes_per_step), rate);
     let peaks = span(digests.clone().map(|it| it.peak as f64), |bytes| size(bytes as u64));
@@ -97,9 +97,7 @@ fn describe(group: &Group, run: &Run) -> String {
     let steps = span(digests.map(|it| it.steps as f64), whole);
     let above = if group.is_far_above { " (far above the rest)" } else { "" };
     let parts = [
-        Some(
-            verdict.title().to_owned() + &line.as_ref().map_or("".into(), |it| format!(" at {it}")),
-        ),
+        Some(first.title().to_owned() + &line.as_ref().map_or("".into(), |it| format!(" at {it}"))),
         rates
             .map(|it| format!("+{it} a step{above}"))
             .or(peaks.map(|it| format!("peak {it}{above}"))),
