@@ -15,7 +15,8 @@ const MAX_BLOCKS: usize = 50_000;
 const MIN_PEAK: u64 = 64 * MIB;
 /// The steps after which a peak is taken to come again. The first has no optimizer state.
 const MIN_STEPS: u64 = 2;
-/// How many copies a device asks for at its peaks. Each is for a peak half as high again as the last.
+/// How many copies a device asks for at its peaks. Each is for a peak half as high again as the
+/// last.
 const MAX_COPIES: u32 = 3;
 
 /// The moment that an inventory is of.

@@ -11,8 +11,8 @@ const MAX_KEPT: usize = 8;
 /// error can be followed by a jump back that counts as a step without the job getting further.
 const STEPS_TO_RECOVER: u64 = 2;
 
-/// Errors are alike if their requests are the same, and their live bytes differ by at most one part in
-/// this many. They then share one inventory.
+/// Errors are alike if their requests are the same, and their live bytes differ by at most one part
+/// in this many. They then share one inventory.
 const ALIKE: u64 = 50;
 /// Of errors that come within this many steps of each other, only so many unlike ones are searched.
 const BURST_STEPS: u64 = 8;
@@ -56,8 +56,8 @@ pub struct Errors {
 }
 
 impl Errors {
-    /// Gives an error from `site` the inventory of the one before, if they are alike. Returns whether
-    /// it is worth an inventory of its own.
+    /// Gives an error from `site` the inventory of the one before, if they are alike. Returns
+    /// whether it is worth an inventory of its own.
     pub(super) fn relate(&mut self, failure: &mut Failure, site: SiteId) -> bool {
         let (last, live) = (self.kept.last(), failure.card.live);
         if let Some(last) = last.filter(|it| it.requested == failure.requested)

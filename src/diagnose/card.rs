@@ -43,8 +43,8 @@ pub struct CardLedger {
     pub other_processes: Vec<Process>,
 }
 
-/// The bytes that pools' own allocators have unmapped or never put on the card, as vLLM's does in its
-/// sleep mode. `excess` is how much more is reserved than the driver says is in use.
+/// The bytes that pools' own allocators have unmapped or never put on the card, as vLLM's does in
+/// its sleep mode. `excess` is how much more is reserved than the driver says is in use.
 ///
 /// The CUDA context hides some of them, so the excess is rounded up to a whole pool, or to all such
 /// pools, where a context could explain the difference.

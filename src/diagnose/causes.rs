@@ -46,8 +46,8 @@ pub struct Evidence {
     /// Whether the step would probably have failed without the shared cache's gaps too. They are
     /// then not blamed, even if they cover this request.
     pub outgrows_gaps: bool,
-    /// The most that one edit would free of what the job keeps for nothing. Gaps of less than half of
-    /// that are not blamed.
+    /// The most that one edit would free of what the job keeps for nothing. Gaps of less than half
+    /// of that are not blamed.
     pub wasted: u64,
     /// Freed blocks that wait for other streams.
     pub pending: u64,

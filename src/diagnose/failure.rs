@@ -160,8 +160,9 @@ impl Failure {
         self.inventory.as_ref()
     }
 
-    /// Keeps what a copy saw. It can show that what looked like a leak is one long forward pass, such
-    /// as an unrolled recurrence: a graph that has grown with no training step, and has one ahead.
+    /// Keeps what a copy saw. It can show that what looked like a leak is one long forward pass,
+    /// such as an unrolled recurrence: a graph that has grown with no training step, and has one
+    /// ahead.
     pub(crate) fn set_inventory(&mut self, inventory: Arc<Inventory>) {
         let is_in_graph = |site: SiteId| {
             let largest =
@@ -242,8 +243,9 @@ impl Failure {
         })
     }
 
-    /// The finding behind the verdict, with its remedies. It is about the bytes that the first of them
-    /// frees: those of `blamed`, the verdict's own finding, unless a better remedy concerns others.
+    /// The finding behind the verdict, with its remedies. It is about the bytes that the first of
+    /// them frees: those of `blamed`, the verdict's own finding, unless a better remedy concerns
+    /// others.
     fn leading(
         &self,
         scene: &Scene,

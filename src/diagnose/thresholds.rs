@@ -33,7 +33,8 @@ pub const ROOM_TO_GO_ON: u64 = 10;
 /// The same in a model, a backward pass or an optimizer, whose first requests say little about the
 /// rest.
 pub const ROOM_TO_FINISH_A_PASS: u64 = 30;
-/// Pages lose less than this percentage of the card. They are promised to help only with that to spare.
+/// Pages lose less than this percentage of the card. They are promised to help only with that to
+/// spare.
 pub const LOST_WITH_PAGES: u64 = 3;
 /// Where the run cannot tell how much more a step needs, an edit is credible only if it frees this
 /// percentage of the live bytes.

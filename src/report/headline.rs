@@ -46,8 +46,9 @@ impl Report {
         self.findings.iter().filter(|entry| entry.finding.kind != Kind::Survivor)
     }
 
-    /// The words that head the report. They are the verdict's title, except for a run too short to be
-    /// called healthy, and for a lack of capacity, which the summary explains better than that word.
+    /// The words that head the report. They are the verdict's title, except for a run too short to
+    /// be called healthy, and for a lack of capacity, which the summary explains better than that
+    /// word.
     pub fn title(&self) -> &'static str {
         let has_remedies = self.problems().next().is_some_and(|it| !it.finding.remedies.is_empty());
         let is_unjudged = self.busiest_device().is_some_and(|it| it.judged == Some(false));

@@ -77,8 +77,8 @@ impl Inputs {
         self.looks < MAX_LOOKS
     }
 
-    /// Notes what `read` shows of the model's input at an allocation from `site`. After the first few
-    /// of a step, most allocations are let pass.
+    /// Notes what `read` shows of the model's input at an allocation from `site`. After the first
+    /// few of a step, most allocations are let pass.
     pub(super) fn look(&mut self, site: SiteId, read: impl FnOnce() -> Option<Input>) {
         let input = (self.looks < 4 || self.looks.is_multiple_of(16)).then(read).flatten();
         self.looks = if input.is_some() { MAX_LOOKS } else { self.looks + 1 };

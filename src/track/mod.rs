@@ -180,8 +180,8 @@ impl Tracker {
         }
     }
 
-    /// How far the step that is ending rose above what lasts. Any more that its models have left than
-    /// before does not count as lasting, since the next step will make as much again.
+    /// How far the step that is ending rose above what lasts. Any more that its models have left
+    /// than before does not count as lasting, since the next step will make as much again.
     fn swing(&self, peak: u64) -> u64 {
         let growth = self.ledger.total().saturating_sub(self.last_step.1);
         let left = || {

@@ -1,8 +1,8 @@
 //! Following the passes of a step, to learn which blocks outlive each.
 //!
-//! What is live when a backward pass begins was kept for it, and what that pass leaves are gradients.
-//! Each look costs a visit to every site of the step, so it is taken only while there is something
-//! new to see.
+//! What is live when a backward pass begins was kept for it, and what that pass leaves are
+//! gradients. Each look costs a visit to every site of the step, so it is taken only while there is
+//! something new to see.
 
 use super::ledger::Ledger;
 use super::position::Work;

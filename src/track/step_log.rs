@@ -2,8 +2,8 @@
 //! be tried.
 //!
 //! It begins with the job, because where the optimizer's state lands in the first step decides how
-//! much is lost to gaps ever after. If that log is no use, it begins again at the end of a step, from
-//! the blocks that are live then.
+//! much is lost to gaps ever after. If that log is no use, it begins again at the end of a step,
+//! from the blocks that are live then.
 
 use super::SiteId;
 use super::input::ModelCall;
@@ -104,8 +104,9 @@ impl StepLog {
         }
     }
 
-    /// Keeps a whole step if it is the highest yet. `is_early` says that it is one of its loop's first
-    /// two. The second replaces the first, whose peak includes loading and searches for kernels.
+    /// Keeps a whole step if it is the highest yet. `is_early` says that it is one of its loop's
+    /// first two. The second replaces the first, whose peak includes loading and searches for
+    /// kernels.
     pub(super) fn weigh(&mut self, step: LoggedStep, is_early: bool) {
         let site = |it: &LoggedStep| it.call.map(|call| call.site);
         let gives_way = |old: LoggedStep| {

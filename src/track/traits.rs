@@ -95,7 +95,8 @@ impl Traits {
         };
         Self {
             work,
-            topic: near().find_map(topic),
+            // What is read from a file for a model is that model's weights.
+            topic: near().filter_map(topic).min_by_key(|&it| it != Topic::Weights),
             is_recomputed: work == Work::Backward && last(Role::Model) > last(Role::Backward),
             is_layer: near().last().is_some_and(|it| it.file.contains("/torch/nn/modules/")),
             own_line: lines.iter().find(|it| !it.0.library).map(|&(_, id, line)| (id, line)),

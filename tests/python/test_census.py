@@ -4,7 +4,7 @@ import pytest
 
 from running import JOBS, MIB
 
-pytestmark = [pytest.mark.standin, pytest.mark.xdist_group("census")]
+pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("census")]
 
 # Each job, and a role that must have a tenth of its peak or, for a wrapper, be there at all.
 JOBS_AND_ROLES = {

@@ -1,8 +1,9 @@
 //! Reading the shape of a running module's input, without the GIL.
 //!
 //! Only the tuple and the dictionary that `Module.__call__` made of its arguments are looked into.
-//! They belong to a frame of this thread, so nothing else can change them, and they keep their tensors
-//! alive. A list or a dictionary of the job's could be changed by another thread, and is passed over.
+//! They belong to a frame of this thread, so nothing else can change them, and they keep their
+//! tensors alive. A list or a dictionary of the job's could be changed by another thread, and is
+//! passed over.
 
 use super::direct::RawFrame;
 use pyo3::ffi::{self, PyObject};
@@ -31,8 +32,8 @@ struct Tensors {
 
 static TENSORS: OnceLock<Tensors> = OnceLock::new();
 
-/// Learns the layout of tensors' objects from `sample`, an instance of `class` whose `TensorImpl` is at
-/// `implementation`. If it is not found there, inputs are not read.
+/// Learns the layout of tensors' objects from `sample`, an instance of `class` whose `TensorImpl`
+/// is at `implementation`. If it is not found there, inputs are not read.
 ///
 /// `shape_of` is the address of the adapter's function of that name.
 pub fn start(
@@ -77,7 +78,8 @@ impl Tensors {
     }
 }
 
-/// The input of one call of a module: its first tensor with two dimensions or more, or else with one.
+/// The input of one call of a module: its first tensor with two dimensions or more, or else with
+/// one.
 ///
 /// # Safety
 /// `frame` must run `Module.__call__`, whose variables are `self`, `args` and `kwargs`.

@@ -4,8 +4,8 @@
 //! does to the interpreter or to PyTorch can reach the job.
 //!
 //! This file decides when to search. `errand` gets the GIL and the devices' locks, `copy` forks and
-//! follows, `inside` is the copy's side of that, and `holders` and `census` have the questions and the
-//! answers.
+//! follows, `inside` is the copy's side of that, and `holders` and `census` have the questions and
+//! the answers.
 
 mod budget;
 mod census;
@@ -106,8 +106,8 @@ fn admit(reason: SearchReason, started: &Instant, is_charged: bool) -> Result<Ti
     Ok(Ticket::issue(&mut *check(Some(copy::own_figure("RssAnon:") << 10))?, is_charged))
 }
 
-/// Has a copy take stock of a device that is at a peak, if the job can afford that. A device asks only
-/// a few times, so the cost is not charged to later searches. No lock may be held.
+/// Has a copy take stock of a device that is at a peak, if the job can afford that. A device asks
+/// only a few times, so the cost is not charged to later searches. No lock may be held.
 pub fn request_at_peak(device: i32) {
     let Some((find, started)) = FIND.get().filter(|_| is_on()) else { return };
     if let Ok(ticket) = admit(SearchReason::Unsearched, started, false) {

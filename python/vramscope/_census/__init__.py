@@ -9,6 +9,7 @@ follows. It runs in a copy of the job, under the rules of `_holders`, and leaves
 that the search for holders could take for the job's garbage.
 """
 
+import sys
 from collections.abc import Sequence
 from json import dumps
 from typing import Any
@@ -21,6 +22,9 @@ from ._running import Running
 
 __all__ = ["take_stock"]
 
+# A pass over the heap makes the copy duplicate it. A healthy job is not worth that beyond this many
+# objects.
+_MAX_HEAP_AT_PEAK = 20_000_000
 _MAX_TENSORS = 24  # This many of the largest are listed, and the largest of this many sites.
 
 
@@ -32,6 +36,8 @@ def take_stock(
 ) -> str:
     """The inventory as JSON. `live` has each block's address, size and site, and whether it is from
     an earlier step. `site_modules` has the id of a module in which a site has allocated."""
+    if not at_error and sys.getallocatedblocks() > _MAX_HEAP_AT_PEAK:
+        return "null"
     blocks = Blocks({address: Block(size, site, old) for address, size, site, old in live})
     with _tensors.undisturbed():
         running, heap = Running(thread), Heap()

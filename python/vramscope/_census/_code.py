@@ -37,6 +37,10 @@ def _effects(instruction: dis.Instruction) -> tuple[frozenset[str], frozenset[st
     return frozenset(names if reads else ()), frozenset(names if writes else ())
 
 
+def _may_be_optimizer(name: str) -> bool:
+    return not any(part in name.lower() for part in _NOT_OPTIMIZERS)
+
+
 def mentioned(code: CodeType) -> Iterator[str]:
     """The global names and attributes in `code`, and in all that is defined within it."""
     yield from code.co_names
@@ -121,7 +125,6 @@ class Position:
                     yield "zero_grad"
                 elif is_ahead and name == "train":
                     yield "train"
-                elif is_ahead and is_attribute and name == "step":
-                    if not any(part in owner.lower() for part in _NOT_OPTIMIZERS):
-                        yield "step"
+                elif is_ahead and is_attribute and name == "step" and _may_be_optimizer(owner):
+                    yield "step"
                 owner = name

@@ -31,10 +31,9 @@ class Heap:
         gc.unfreeze()
         objects = gc.get_objects()
         # To hash a class may run its code, so classes go by their ids.
-        ids = list(map(id, map(type, objects)))
-        classes = dict(zip(ids, map(type, objects), strict=True))
+        classes = dict(zip(map(id, map(type, objects)), map(type, objects), strict=True))
         wanted = {key for key, cls in classes.items() if issubclass(cls, _CLASSES)}
-        objects = list(compress(objects, map(wanted.__contains__, ids)))
+        objects = list(compress(objects, map(wanted.__contains__, map(id, map(type, objects)))))
         self.lists: list[list[Any]] = [[] for _ in _CLASSES]
         places = {
             key: next(at for at, base in enumerate(_CLASSES) if issubclass(classes[key], base))

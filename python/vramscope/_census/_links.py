@@ -39,7 +39,7 @@ class Graphs:
     def nodes(
         self, starts: Iterable[object]
     ) -> Iterator[tuple[object, list[object], list[object]]]:
-        """Each new node that `starts` lead to, with the next nodes and the tensors that it keeps."""
+        """Each new node that `starts` lead to, with its next nodes and the tensors it keeps."""
         pending = list(starts)
         while pending:
             node = pending.pop()

@@ -21,13 +21,9 @@ _CONTAINERS = (torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ModuleDict)
 _LIBRARIES = ("transformers", "diffusers", "timm")
 
 
-def _field(value: object, name: str) -> Any:
-    return dict.get(_raw.instance_dict(value) or {}, name)  # type: ignore[call-overload]
-
-
 def _table(module: object, name: str) -> list[tuple[str, object]]:
     """A module's children, parameters or buffers, under keys that may be shown."""
-    table = _field(module, name)
+    table = _raw.field(module, name)
     pairs = _raw.items(table) if _raw.is_a(table, dict) else []
     shown = [(str(key) if type(key) is str else "", it) for key, it in pairs if it is not None]
     return [
@@ -47,7 +43,7 @@ def _tree(root: object, name: str) -> Iterator[tuple[object, str, str]]:
                 seen.add(id(child))
                 step = re.sub(r"\d+", "*", key) if _raw.is_a(module, _CONTAINERS) else key
                 own = f"{pattern}.{step}" + (f" ({_raw.class_name(type(child))})" * (step != key))
-                stands_alone = step != key or module is root or _field(child, "_modules")
+                stands_alone = step != key or module is root or _table(child, "_modules")
                 inner = own if stands_alone else group
                 pending.append((child, f"{path}.{key}", f"{pattern}.{step}", inner))
 
@@ -107,21 +103,24 @@ def _label_model(
     dtypes = Counter[str]()
     for tensor in (part for it in parameters.values() for part in _tensors.plain_parts(it)):
         dtypes[_tensors.dtype(tensor)] += _tensors.size(tensor)
+    own = [block for it in parameters.values() for block in blocks.under(it)]
     packages = {_raw.class_module(type(module)).partition(".")[0] for module, *_ in tree}
-    flagged = [it for it, *_ in tree if _field(it, "gradient_checkpointing") is True]
+    flagged = [it for it, *_ in tree if _raw.field(it, "gradient_checkpointing") is True]
     return {
         "library": next((it for it in _LIBRARIES if it in packages), ""),
+        "site": max(own, key=lambda block: block.size).site if own else None,
+        "is_old": all(block.is_old for block in own),
         "bytes": blocks.size_of(list(parameters.values())),
         "bytes_anywhere": dtypes.total(),
         "dtype": max(dtypes, key=dtypes.__getitem__, default=""),
-        "is_training": any(_field(it, "training") is True for it, *_ in tree),
-        "checkpoints": any(_field(it, "training") is True for it in flagged),
-        "checkpoints_in_vain": any(_field(it, "training") is False for it in flagged),
+        "is_training": any(_raw.field(it, "training") is True for it, *_ in tree),
+        "checkpoints": any(_raw.field(it, "training") is True for it in flagged),
+        "checkpoints_in_vain": any(_raw.field(it, "training") is False for it in flagged),
     }
 
 
 def _groups(optimizer: object) -> list[Any]:
-    groups = _field(optimizer, "param_groups")
+    groups = _raw.field(optimizer, "param_groups")
     return (
         [it for it in _raw.elements(groups) if _raw.is_a(it, dict)] if type(groups) is list else []
     )
@@ -145,7 +144,7 @@ def trained_parameters(heap: Heap) -> set[int] | None:
 def _label_optimizer(optimizer: object, names: dict[int, Name], blocks: Blocks) -> dict[str, Any]:
     parameters = [it for it in _parameters(optimizer) if _tensors.requires_grad(it)]
     gradients = list(map(_tensors.gradient, parameters))
-    state, table = [], _field(optimizer, "state")
+    state, table = [], _raw.field(optimizer, "state")
     owned = [("parameters", it, None) for it in parameters]
     owned += [("gradients", it, None) for it in gradients]
     for parameter, entries in _raw.items(table) if _raw.is_a(table, dict) else ():

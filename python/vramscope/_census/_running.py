@@ -59,7 +59,7 @@ def _members(value: object) -> Iterator[tuple[str, object]]:
     elif _raw.is_a(value, (list, tuple)):
         yield from (("[...]", it) for it in _raw.elements(value)[:_MAX_ITEMS])
     elif not _raw.is_static(type(value)) and not _raw.is_a(value, (type, _tensors.TENSOR)):
-        for key, member in _raw.items(_raw.instance_dict(value) or {})[:_MAX_ITEMS]:
+        for key, member in _raw.own_items(value)[:_MAX_ITEMS]:
             if type(key) is str and key[:1] != "_" and _privacy.may_show_attribute(key):
                 yield f".{key}", member
 

@@ -6,18 +6,18 @@ from .. import _native
 from .._holders import _raw
 from ._heap import Heap
 
-# The attribute in which a pass over a data loader lists its latest indices, each with a serial number.
+# The attribute in which a pass over a data loader lists its latest indices, with serial numbers.
 RECORD = "_vramscope_indices"
 _MAX_SAMPLES = 4096
 
 
 def latest(heap: Heap) -> list[int]:
     """The batch that was last handed out by the loader that was last read."""
-    states: list[Any] = [(it, _raw.instance_dict(it) or {}) for it in heap.loader_passes]
-    states = [it for it in states if dict.get(it[1], RECORD)]
-    if not states:
+    readers = [it for it in heap.loader_passes if _raw.field(it, RECORD)]
+    if not readers:
         return []
-    reader, state = max(states, key=lambda it: it[1][RECORD][-1][0])
+    reader = max(readers, key=lambda it: _raw.field(it, RECORD)[-1][0])
+    state: Any = dict(_raw.own_items(reader))
     record = state[RECORD]
     if state.get("_in_order") is False:
         return []

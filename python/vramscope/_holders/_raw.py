@@ -73,14 +73,24 @@ def instance_dict(value: object) -> object:
     return None
 
 
+def own_items(value: object) -> list[tuple[object, object]]:
+    """The items of the object's `__dict__`."""
+    namespace = instance_dict(value)
+    return [] if namespace is None else items(namespace)
+
+
+def field(value: object, name: str) -> Any:
+    """An entry of the object's `__dict__`, or None."""
+    namespace: Any = instance_dict(value)
+    return None if namespace is None else dict.get(namespace, name)
+
+
 def attributes(value: object) -> Iterator[tuple[object, object]]:
     """What the object stores under a name: its `__dict__`, its slots and its C members."""
     if is_a(value, type):
         yield from class_items(value)
         return
-    namespace = instance_dict(value)
-    if namespace is not None:
-        yield from items(namespace)
+    yield from own_items(value)
     for name, member in inherited_items(type(value)):
         if type(member) is MemberDescriptorType:
             with contextlib.suppress(AttributeError, TypeError):

@@ -104,7 +104,7 @@ def requires_grad(tensor: object) -> bool:
 
 
 def plain_parts(value: object, depth: int = 2) -> list[object]:
-    """The tensor itself or, for a subclass that only wraps others, those. Anything else has none."""
+    """The tensor itself or, for a subclass that only wraps others, those. A non-tensor has none."""
     if not _raw.is_a(value, TENSOR):
         return []
     if not torch._C._dispatch_keys(value).has(torch._C.DispatchKey.Python):

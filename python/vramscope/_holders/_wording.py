@@ -1,6 +1,7 @@
 """The kind, the path and the one-line fix that are reported for each sort of holder."""
 
 import _thread
+import queue
 from collections import deque
 from types import AsyncGeneratorType, CellType, CoroutineType, FunctionType, GeneratorType
 from typing import Any
@@ -58,13 +59,14 @@ _GENERATOR = "finish or close() the generator, or del the variable before it yie
 _THREAD_LOCAL = "clear the thread-local after each use: it lives as long as its thread"
 _CLOSURE = "clear the captured variable, or drop the function that captured it"
 _CLASS = "clear the class attribute, or move it to the instance: all instances share it"
+_QUEUE = "give the queue a small maxsize, and move each item to the card only when it is used"
 _DEQUE = "give the deque a small maxlen, or keep {less} in it"
 _DICT = "delete entries once they are used, or keep {less} in them"
 _SET = "discard tensors once they are used, or keep them in a weakref.WeakSet"
 _LIST = "keep {less} instead, or clear it once it is used"
 _TENSOR = "collect {less} instead if it grows, and otherwise del it once it is used"
 _OBJECT = "drop the reference once it is used, or have it keep {less}"
-# What to keep in place of a tensor. A copy on the CPU saves nothing where the tensor is there already.
+# What to keep in place of a tensor. A CPU copy saves nothing if the tensor is there already.
 _LESS, _LESS_ON_HOST = ".cpu() copies or .item() numbers", ".item() numbers"
 
 
@@ -157,6 +159,8 @@ def _fix_for_route(values: list[Any], depth: int) -> str | None:
             return _CLOSURE
         elif _raw.is_a(owner, (GeneratorType, CoroutineType, AsyncGeneratorType)):
             return _GENERATOR
+        elif _raw.is_a(owner, (queue.Queue, queue.SimpleQueue)):
+            return _QUEUE
         elif _raw.is_a(owner, _thread._local):
             return _THREAD_LOCAL
         elif _raw.is_a(owner, type):

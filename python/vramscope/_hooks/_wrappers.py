@@ -85,7 +85,7 @@ def _wrap_loaders() -> None:
 
 
 def _note_indices() -> None:
-    """Has each pass over a loader list its latest indices, so that an error can name its samples."""
+    """Has each pass over a loader list its latest indices, so that errors can name samples."""
     passes = torch.utils.data.dataloader._BaseDataLoaderIter
     next_index, serial = passes._next_index, itertools.count()
 

@@ -59,8 +59,8 @@ pub(crate) struct Group {
     pub is_seen: bool,
     /// Whether one of the user's variables has them, directly or in a container.
     pub is_named: bool,
-    /// Whether they belong to work that is under way, or to a model that a variable has. A search for
-    /// their holder would then add nothing.
+    /// Whether they belong to work that is under way, or to a model that a variable has. A search
+    /// for their holder would then add nothing.
     pub is_in_use: bool,
     /// Whether they are parameters that an optimizer updates.
     pub is_trained: bool,
@@ -123,6 +123,9 @@ pub(crate) struct Model {
     pub name: String,
     /// The package that defines the most of it outside PyTorch, such as `transformers`.
     pub library: String,
+    /// The site of its largest parameter, and whether all are from earlier steps.
+    pub site: Option<u32>,
+    pub is_old: bool,
     /// The bytes of its parameters on this device, and wherever they are.
     pub bytes: u64,
     pub bytes_anywhere: u64,

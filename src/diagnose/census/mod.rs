@@ -1,7 +1,8 @@
 //! The census: every live byte of a device at one moment, by role and by module.
 //!
-//! `stock` has what each site held, `inventory` what a copy of the job saw of the blocks, and `roles`
-//! combines the two. A trace or a snapshot has no inventory, and is judged by its stacks alone.
+//! `stock` has what each site held, `inventory` what a copy of the job saw of the blocks, and
+//! `roles` combines the two. A trace or a snapshot has no inventory, and is judged by its stacks
+//! alone.
 
 mod inventory;
 mod roles;

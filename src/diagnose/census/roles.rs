@@ -17,6 +17,14 @@ pub(crate) struct Part<'a> {
     pub group: Option<&'a Group>,
 }
 
+impl Part<'_> {
+    /// Whether the bytes belong to the model of this name.
+    pub fn is_of(&self, model: &str) -> bool {
+        let rest = self.group.and_then(|it| it.module.as_deref()?.strip_prefix(model));
+        rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+    }
+}
+
 /// What the rules need to know about the whole job.
 struct Job<'a> {
     steps: u64,

@@ -80,7 +80,8 @@ impl Fit {
         let logged =
             log.steps().iter().filter(|it| it.training == main.training && it.call.is_some());
         let last = logged.clone().next_back()?;
-        // What later steps have added between steps is taken to grow with the batch, as a cache does.
+        // What later steps have added between steps is taken to grow with the batch, as a cache
+        // does.
         let growth = main.floor.saturating_sub(last.floor);
         let is_larger =
             logged.map(|it| it.peak).all(|it| (main.peak - growth) as f64 > LARGER * it as f64);

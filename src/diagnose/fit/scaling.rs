@@ -13,8 +13,8 @@ const GRAIN: u64 = 512;
 /// weights. Fewer are activations that have such a size by chance.
 const MIN_CAST_PERCENT: u64 = 30;
 
-/// Whether each event is the allocation of a block that grows with the batch. `frees` says where each
-/// block is freed, and the first `set_up` events come before any model is called with `input`.
+/// Whether each event is the allocation of a block that grows with the batch. `frees` says where
+/// each block is freed, and the first `set_up` events come before any model is called with `input`.
 pub(super) fn scales(
     events: &[Event],
     frees: &[Option<usize>],
@@ -54,7 +54,8 @@ pub(super) fn scales(
                 || !casts.is_empty() && weights.contains_key(&(2 * bytes));
             let precedes_backward = site(at).is_some_and(|it| it.habits.before_backward.is_some());
             scaling[at] = match traits(at).work {
-                // An activation's gradient has the activation's size, and is gone before the pass is.
+                // An activation's gradient has the activation's size, and is gone before the pass
+                // is.
                 Work::Backward if !is_forward(at) => {
                     let is_passing = frees[at].is_some_and(|freed| freed < end);
                     !has_a_weights_size || forward_sizes.contains(&bytes) && is_passing
@@ -70,8 +71,8 @@ pub(super) fn scales(
     scaling
 }
 
-/// The allocations that are autocast's copies of weights. Such a copy has half a weight's size, comes
-/// once in a pass, and is followed by another block at the same line: the operation's result.
+/// The allocations that are autocast's copies of weights. Such a copy has half a weight's size,
+/// comes once in a pass, and is followed by another block at the same line: the operation's result.
 fn casts(
     events: &[Event],
     allocations: &[usize],

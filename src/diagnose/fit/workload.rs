@@ -34,8 +34,8 @@ pub(super) struct Workload {
 
 impl Workload {
     /// The log's whole steps, of which those of the same kind as `main` are given the batch size
-    /// that is tried. The last is run again, twice if it is the only one, since a job's first step finds
-    /// no optimizer state.
+    /// that is tried. The last is run again, twice if it is the only one, since a job's first step
+    /// finds no optimizer state.
     pub fn new(tracker: &Tracker, main: &LoggedStep) -> Option<Self> {
         let steps = tracker.log().steps();
         let (last, earlier) = steps.split_last()?;

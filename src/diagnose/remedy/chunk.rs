@@ -138,7 +138,7 @@ fn dominant(scene: &Scene) -> Option<Proposal> {
                     fit.batch, at(scene.calling_line(lead.site)), fit.largest_batch + 1
                 ),
                 None if is_recorded => format!("Do the work{line} in pieces, each under torch.utils.checkpoint, or in a form that needs no tensor this large"),
-                None => format!("Do the work{line} in pieces, as with .split(), and keep only each piece's result"),
+                None => format!("Do the work{line} in pieces or tiles, and keep only each piece's result"),
             };
             ("one operation's tensors", scene.setting(Edit::Pieces).map_or(own, Into::into))
         }

@@ -1,5 +1,5 @@
-//! Activations that are kept for nothing: a graph that no backward pass needs, and checkpointing that
-//! is switched on and has no effect.
+//! Activations that are kept for nothing: a graph that no backward pass needs, and checkpointing
+//! that is switched on and has no effect.
 
 use super::scene::{Scene, at, largest};
 use super::{Class, Proposal, RemedyKind};
@@ -63,7 +63,8 @@ fn unused_graph(scene: &Scene) -> Option<Proposal> {
     Some(Proposal { enough: proposal.enough.filter(|&it| is_sure || !it), ..proposal })
 }
 
-/// Activations that serve only the gradients of parameters that no optimizer updates, such as a teacher's.
+/// Activations that serve only the gradients of parameters that no optimizer updates, such as a
+/// teacher's.
 fn unowned_graph(scene: &Scene) -> Option<Proposal> {
     let is_unowned = |part: &Part| part.group.is_some_and(|group| group.is_unowned);
     let sites = scene.sites(is_unowned);

@@ -1,7 +1,7 @@
 //! Remedies: the edits that would cure an out-of-memory error, ranked.
 //!
-//! Each file here reads the [`Scene`] and proposes the edits of one family. [`rank`] is the one place
-//! that orders them. `libraries` has all that is known about frameworks' settings.
+//! Each file here reads the [`Scene`] and proposes the edits of one family. [`rank`] is the one
+//! place that orders them. `libraries` has all that is known about frameworks' settings.
 
 mod chunk;
 mod graphs;

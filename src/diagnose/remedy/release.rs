@@ -3,7 +3,7 @@
 
 use super::scene::{Scene, at, largest};
 use super::{Class, Proposal, Remedy, RemedyKind, capitalised};
-use crate::diagnose::census::{Keeper, KeeperKind, Part, TensorRole};
+use crate::diagnose::census::{Keeper, KeeperKind, Model, Part, TensorRole};
 use crate::diagnose::finding::{Holder, HolderKind};
 use crate::track::{Amount, SiteId, Topic, Work};
 use crate::units::size;
@@ -20,7 +20,12 @@ pub(super) fn propose(scene: &Scene) -> Vec<Proposal> {
     let keepers = scene.inventory.iter().flat_map(|it| &it.keepers);
     let mut all = Vec::from_iter(keepers.map(|keeper| of_keeper(scene, keeper)));
     let taken = Vec::from_iter(all.iter().flat_map(|it| &it.sites).map(|it| it.0));
-    all.extend(of_holders(scene, &taken).into_iter().chain(spent_gradients(scene)));
+    all.extend(
+        of_holders(scene, &taken)
+            .into_iter()
+            .chain(spent_gradients(scene))
+            .chain(earlier_model(scene)),
+    );
     all.retain(|it| it.weight >= scene.card.live / WORTHWHILE);
     all
 }
@@ -41,6 +46,10 @@ fn of_keeper(scene: &Scene, keeper: &Keeper) -> Proposal {
     let (names, place) = (keeper.names.join(", "), &keeper.place);
     let collect = if keeper.in_cycle { ", then call gc.collect()" } else { "" };
     let here = scene.calling_line(scene.moment.asking.site).unwrap_or("this point".into());
+    let found = largest(&sites).and_then(|site| scene.holders.get(&site));
+    let found = found.filter(|it| {
+        it.kind == HolderKind::Traceback && keeper.kind == KeeperKind::Exception && names.is_empty()
+    });
     let (kind, path, claim, edit) = match keeper.kind {
         KeeperKind::Variables | KeeperKind::CellVariables => {
             let (they, them) = if keeper.names.len() == 1 { ("it is", "it") } else { ("they are", "them") };
@@ -82,7 +91,8 @@ fn of_keeper(scene: &Scene, keeper: &Keeper) -> Proposal {
             "After a cell fails or is interrupted, run traceback.clear_frames(sys.last_traceback) and gc.collect().".into(),
         ),
         KeeperKind::Exception => {
-            let name = keeper.names.first().map_or("", |it| it.trim_end_matches("[...]"));
+            let name = keeper.names.first().map(|it| it.trim_end_matches("[...]"));
+            let name = name.or(found.and_then(name_of)).unwrap_or_default();
             let within = if name.is_empty() { String::new() } else { format!(" in {name}") };
             let path = match keeper.names.is_empty() {
                 true => format!("the traceback of an exception from {place}"),
@@ -96,9 +106,6 @@ fn of_keeper(scene: &Scene, keeper: &Keeper) -> Proposal {
             )
         }
     };
-    let found = largest(&sites)
-        .and_then(|site| scene.holders.get(&site))
-        .filter(|it| it.kind == kind && names.is_empty());
     let holder = found.cloned().or(Some(Holder { kind, path, advice: String::new() }));
     Proposal { holder, ..scene.freeing(WASTE, claim, edit, sites) }
 }
@@ -151,6 +158,9 @@ impl Excess {
         let is_loose = part.group.is_some_and(|it| it.role.is_none() && !it.is_in_use);
         match part.role {
             TensorRole::Held => Some(Self::Stale),
+            TensorRole::Other if part.stock.traits.topic == Some(Topic::Checkpoint) => {
+                Some(Self::Stale)
+            }
             TensorRole::Inputs | TensorRole::Other
                 if part.is_old || is_loose && part.stock.steps == 0 =>
             {
@@ -164,7 +174,8 @@ impl Excess {
     }
 }
 
-/// One proposal for each holder of such blocks, leaving out the sites in `taken` and those that leak.
+/// One proposal for each holder of such blocks, leaving out the sites in `taken` and those that
+/// leak.
 fn of_holders(scene: &Scene, taken: &[SiteId]) -> Vec<Proposal> {
     let key = |part: &Part| {
         let site = part.stock.site;
@@ -185,13 +196,18 @@ fn of_holders(scene: &Scene, taken: &[SiteId]) -> Vec<Proposal> {
         .collect()
 }
 
-/// Nothing shows that the job will not read such blocks again, so the edit is never sure to be enough.
+/// Nothing shows that the job will not read such blocks again, so the edit is never sure to be
+/// enough.
 fn of_excess(
     scene: &Scene,
     excess: Excess,
     holder: Option<&Holder>,
     sites: Vec<(SiteId, Amount)>,
 ) -> Proposal {
+    // While a file is still being read, only the reader has its tensors.
+    let is_loading =
+        is_loaded(scene, &sites) && scene.moment.asking.traits.topic == Some(Topic::Checkpoint);
+    let holder = holder.filter(|_| !is_loading);
     let bytes = size(sites.iter().map(|it| it.1.bytes).sum());
     let line = at(largest(&sites).and_then(|site| scene.line(site)));
     let name = holder.and_then(name_of);
@@ -200,6 +216,10 @@ fn of_excess(
     let has_own_fix = kind == RemedyKind::NoGrad
         || holder.is_some_and(|it| !it.advice.starts_with(char::is_lowercase));
     let (what, edit) = match excess {
+        _ if is_loading => (
+            "was read from a file",
+            format!("Load the file{line} with map_location=\"cpu\", and copy from there."),
+        ),
         _ if is_loaded(scene, &sites) => (
             "was read from a file",
             format!(
@@ -215,7 +235,9 @@ fn of_excess(
         Excess::Stale if has_own_fix => ("is from earlier steps", text),
         Excess::Stale => (
             "is from earlier steps",
-            format!("Unless it is needed later, drop {them} before the next step."),
+            format!(
+                "Unless it is needed later, drop {them} before the next step; otherwise keep it in host memory."
+            ),
         ),
         Excess::Pile if has_own_fix => ("is results that have piled up", text),
         Excess::Pile => (
@@ -227,7 +249,7 @@ fn of_excess(
         ),
     };
     let keeper = name.map(|name| format!(", and {name} keeps it")).unwrap_or_default();
-    let is_waste = holder.is_some() && (excess != Excess::Data || is_loaded(scene, &sites));
+    let is_waste = holder.is_some() && excess != Excess::Data || is_loaded(scene, &sites);
     let class = if is_waste { Class::Waste } else { Class::Size };
     let proposal =
         scene.freeing((kind, class), format!("{bytes} of the card {what}{keeper}."), edit, sites);
@@ -238,8 +260,45 @@ fn of_excess(
     }
 }
 
-/// Gradients that an update has used. The code shows that if it clears them before it next needs them.
-/// It is also likely wherever no pass is under way that could add to them.
+/// A model that has been trained or run, beside a successor from the same line.
+fn earlier_model(scene: &Scene) -> Option<Proposal> {
+    let inventory = scene.inventory?;
+    let line = |site: u32| {
+        scene.moment.stocks.iter().find(|it| it.site.0 == site).map(|it| it.traits.own_line)
+    };
+    let is_succeeded = |old: &&Model| {
+        let is_being_made = scene.asks_for_weights()
+            && old.site.and_then(line) == Some(scene.moment.asking.traits.own_line);
+        let has_successor = inventory
+            .running_model()
+            .is_some_and(|new| new.site == old.site && new.name != old.name);
+        old.is_old && !old.is_running && (is_being_made || has_successor)
+    };
+    let name = &inventory.models.iter().find(is_succeeded)?.name;
+    let sites =
+        scene.sites(|part| part.is_of(name) && part.is_old && part.role != TensorRole::Held);
+    let found = largest(&sites).and_then(|site| scene.holders.get(&site));
+    if found.is_some_and(|it| it.kind == HolderKind::Cycle) {
+        return None;
+    }
+    let name = found.and_then(name_of).unwrap_or(name).trim_end_matches("[...]");
+    let bytes = size(sites.iter().map(|it| it.1.bytes).sum());
+    let claim =
+        format!("{bytes} of the card is an earlier model from the same line, and {name} keeps it.");
+    let edit = format!(
+        "Before the next model is made, move the one in {name} to the CPU or drop it, together with its optimizer."
+    );
+    let proposal = scene.freeing(WASTE, claim, edit, sites);
+    let holder = Holder { kind: HolderKind::Python, path: name.into(), advice: String::new() };
+    Some(Proposal {
+        enough: proposal.enough.filter(|it| !it),
+        holder: found.cloned().or(Some(holder)),
+        ..proposal
+    })
+}
+
+/// Gradients that an update has used. The code shows that if it clears them before it next needs
+/// them. It is also likely wherever no pass is under way that could add to them.
 fn spent_gradients(scene: &Scene) -> Option<Proposal> {
     let (inventory, optimizer) = (scene.inventory?, scene.optimizer()?);
     let is_sure = inventory.comes_before("zero_grad", "backward")

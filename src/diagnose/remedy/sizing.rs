@@ -15,7 +15,7 @@ pub(super) const EASE: u64 = 3;
 const SPARE: u64 = 10;
 
 pub(super) fn propose(scene: &Scene) -> Vec<Proposal> {
-    let all = [batch, checkpointing, fused_update, smaller_state, idle_model, gathered];
+    let all = [batch, long_graph, checkpointing, fused_update, smaller_state, idle_model, gathered];
     // There is always a proposal for the weights, so that every error gets at least one remedy.
     all.into_iter().filter_map(|propose| propose(scene)).chain([weights(scene)]).collect()
 }
@@ -25,8 +25,8 @@ fn is_per_sample(part: &Part) -> bool {
     part.role == Activations || is_passing && part.stock.traits.work != Work::Optimizer
 }
 
-/// A proposal that would save so many bytes in all. It is credible if that is a substantial part of the
-/// job, and not known to be too little.
+/// A proposal that would save so many bytes in all. It is credible if that is a substantial part of
+/// the job, and not known to be too little.
 fn sized(
     scene: &Scene,
     kind: RemedyKind,
@@ -112,6 +112,17 @@ fn batch(scene: &Scene) -> Option<Proposal> {
         is_credible: enough != Some(false),
         ..scene.freeing((RemedyKind::Activations, Class::Size), claim, edit, sites)
     })
+}
+
+/// A graph that has been growing over the turns of a loop, for one backward pass after them.
+fn long_graph(scene: &Scene) -> Option<Proposal> {
+    let kept = scene.of_role(Activations);
+    let earlier = scene.bytes(|it| it.role == Activations && it.is_old);
+    let claim = format!("{} of the card is the activations of many turns of a loop.", size(kept));
+    let edit = "Call backward() in each turn of the loop, where gradients add up by themselves. If the turns depend on each other, checkpoint groups of them with torch.utils.checkpoint, or lower the batch size.";
+    let proposal = sized(scene, RemedyKind::Activations, claim, edit.into(), &[Activations], kept);
+    (2 * earlier > kept)
+        .then_some(Proposal { weight: scene.demand().saturating_mul(EASE), ..proposal })
 }
 
 fn checkpointing(scene: &Scene) -> Option<Proposal> {
@@ -223,10 +234,7 @@ fn idle_model(scene: &Scene) -> Option<Proposal> {
     );
     let claim =
         format!("{} of the card is the weights of {name}, which is not running.", size(*bytes));
-    let is_its = |it: &Part| {
-        it.role == Parameters
-            && it.group.and_then(|it| it.module.as_deref()).is_some_and(|it| it.starts_with(name))
-    };
+    let is_its = |it: &Part| it.role == Parameters && it.is_of(name);
     let proposal = scene.freeing(
         (RemedyKind::Weights, Class::Size),
         claim,
@@ -279,9 +287,11 @@ fn weights(scene: &Scene) -> Proposal {
     let name = model.map_or("model", |it| &it.name);
     let (how, saved) = match () {
         () if narrows => {
+            let narrow =
+                if model.is_some_and(|it| it.dtype == "float64") { "float32" } else { "bfloat16" };
             let when = if model.is_some() { "" } else { "If they are float32, " };
             let own = format!(
-                "{when}{} the weights before they go to the card, as in {name}.to(torch.bfloat16).cuda(), or build them in that dtype",
+                "{when}{} the weights before they go to the card, as in {name}.to(torch.{narrow}).cuda(), or build them in that dtype",
                 if when.is_empty() { "Cast" } else { "cast" }
             );
             (

@@ -16,8 +16,8 @@ use std::collections::BTreeMap;
 pub const NO_STACK: &str = "code with no Python stack";
 /// How many of the user's calling lines [`route`] gives.
 const MAX_CALLERS: usize = 2;
-/// A card is nearly full with less than one part in `FULL` free, and much of it is idle with more than
-/// one part in `MUCH_IDLE` cached.
+/// A card is nearly full with less than one part in `FULL` free, and much of it is idle with more
+/// than one part in `MUCH_IDLE` cached.
 const FULL: u64 = 10;
 const MUCH_IDLE: u64 = 4;
 

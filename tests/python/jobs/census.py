@@ -100,13 +100,20 @@ def generation(batch):
     return {"parameters": local_bytes(model.parameters())}
 
 
+def on_small_card(job, batch):
+    """A real card is made as small as the stand-in's."""
+    total = torch.cuda.get_device_properties(0).total_memory
+    torch.cuda.set_per_process_memory_fraction(min((1 << 30) / total, 1.0))
+    return job(batch)
+
+
 if __name__ == "__main__":
     outcomes = {}
     for job in [it for it in scenario if it.__name__ in sys.argv[1:] or not sys.argv[1:]]:
-        _, known, report = attempt(job, 32)
+        _, known, report = attempt(on_small_card, job, 32)
         outcomes[job.__name__] = outcome = {"known": known, "device": report["devices"][0]}
         if job in (plain, autocast, checkpointing):
             said = outcome["device"]["fit"]["largest_batch"]
-            outcome["error_at_largest"] = attempt(job, said)[0]
-            outcome["beyond"] = attempt(job, said * 5 // 4 + 1)[2]["devices"][0]
+            outcome["error_at_largest"] = attempt(on_small_card, job, said)[0]
+            outcome["beyond"] = attempt(on_small_card, job, said * 5 // 4 + 1)[2]["devices"][0]
     print(json.dumps(outcomes))

@@ -2,6 +2,7 @@
 first remedy, of which it applies whatever it finds."""
 
 import gc
+import io
 import json
 import re
 import sys
@@ -102,6 +103,27 @@ def gradients_are_spent(advice):
 
 
 @plain
+def a_checkpoint_is_read_onto_the_card(advice):
+    model, file = network(2048, 18), io.BytesIO()
+    torch.save([torch.empty(2048, 2048) for _ in range(18)], file)
+    file.seek(0)
+    saved = torch.load(file, map_location=says(advice, r'map_location="(\w+)"') or "cuda")
+    return len(model) + len(saved)
+
+
+@plain
+def each_round_keeps_its_model(advice):
+    finished = []
+    for _ in range(2):
+        model = network(2048, 18)
+        with torch.no_grad():
+            for _ in range(3):
+                model(rand(8, 2048))
+        finished.append(model.to("meta") if says(advice, "the one in .* to the CPU") else model)
+    return len(finished)
+
+
+@plain
 def layers_keep_their_maps(advice):
     class Layer(nn.Module):
         def forward(self, x):
@@ -180,6 +202,17 @@ def the_state_leaves_the_batch_no_room(advice):
     rows = int(says(advice, r"from 2900 to (\d+)") or 2900)
     for _ in range(4):
         update(optimizer, model(rand(rows, 1024)).sum())
+
+
+@plain
+def one_backward_pass_follows_many_batches(advice):
+    model, total = network(512, 4), 0
+    for _ in range(40):
+        total = total + model(rand(2000, 512)).sum()
+        if says(advice, r"backward\(\) in each turn"):
+            total.backward()
+            total = rand(1, requires_grad=True)
+    total.backward()
 
 
 @plain

@@ -73,6 +73,6 @@ def attempt(job, *arguments):
     process = multiprocessing.get_context("fork").Process(target=child)
     process.start()
     process.join()
-    assert process.exitcode == 0, job.__name__
+    assert process.exitcode == 0, (job, arguments)
     [path] = pathlib.Path().glob(f"vramscope-reports/*/*-{process.pid}/report.json")
     return *receiver.recv(), json.loads(path.read_text())
