@@ -211,5 +211,5 @@ def test_a_cache_that_others_can_write_is_refused(run, tmp_path):
 
 def test_an_unwritable_report_folder_costs_only_the_file(run):
     job = run("import torch; torch.ones(8)", settings="report_dir:job.py/reports")
-    assert "HEALTHY" in job.stderr
+    assert "NOT JUDGED" in job.stderr
     assert "Set report_dir to a writable folder" in " ".join(job.stderr.split())

@@ -134,7 +134,8 @@ def test_each_verdict_fits_the_schema_and_five_lines(verdicts, vramscope, verdic
     lines = vramscope("report", path).splitlines()
     assert max(map(len, lines)) <= 80
     head, top = " ".join(" ".join(lines[:5]).split()), report["findings"][0]
-    assert head.startswith(f"vramscope: {verdict.upper().replace('_', ' ')} on cuda:0.")
+    title = "OUT OF MEMORY" if verdict == "capacity" else verdict.upper().replace("_", " ")
+    assert head.startswith(f"vramscope: {title} on cuda:0.")
     if verdict != "healthy":
         assert f"fix {top['advice'][:40]}" in head
         assert verdict == "outside" or f".py:{top['stack'][0]['line']} in " in head
@@ -150,7 +151,7 @@ def test_a_run_of_several_processes(verdicts, vramscope, tmp_path):
     assert sorted(group["verdict"] for group in merged["ranks"]["groups"]) == sorted(VERDICTS)
     assert "which failed first of 9" in (tmp_path / "page.html").read_text()
     assert "2 of 9 processes" in vramscope("report", folder, "--fail-on", "leak", code=3)
-    assert "HEALTHY on cuda:1" in vramscope("report", paths["leak"], "--device", "1")
+    assert "NOT JUDGED on cuda:1" in vramscope("report", paths["leak"], "--device", "1")
 
     changes = json.loads(vramscope("diff", "--json", paths["leak"], paths["healthy"]))["changes"]
     assert (changes[0]["kind"], changes[0]["a"]["bytes_per_step"]) == ("leak_gone", 4 << 20)

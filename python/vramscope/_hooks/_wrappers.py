@@ -34,7 +34,10 @@ def start(adapter: ctypes.PyDLL, cuda: bool) -> None:
 
 
 def _read_inputs(adapter: ctypes.PyDLL) -> None:
-    """Shows the native reader where a tensor's object has its shape."""
+    """Shows the native reader where a tensor's object has its shape. Under PyTorch's pluggable
+    wrapper there is no adapter to read it."""
+    if not hasattr(adapter, "vramscope_shape_of"):
+        return
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         sample = torch.empty(0, device="cpu")
         shape_of = ctypes.cast(adapter.vramscope_shape_of, ctypes.c_void_p).value or 0

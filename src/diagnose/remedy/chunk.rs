@@ -143,7 +143,9 @@ fn dominant(scene: &Scene) -> Option<Proposal> {
             ("one operation's tensors", scene.setting(Edit::Pieces).map_or(own, Into::into))
         }
     };
-    let rest = scene.bytes(|it| is_passing(it) && !is_part(it.stock.site));
+    let is_kept =
+        |it: &Part| matches!(it.role, TensorRole::Held | TensorRole::Inputs | TensorRole::Other);
+    let rest = scene.bytes(|it| is_kept(it) || is_passing(it) && !is_part(it.stock.site));
     let class = match kind {
         _ if bytes < rest => Class::Size,
         Operation::Attention | Operation::Logits => Class::Fusable,
