@@ -14,6 +14,7 @@ mod fit;
 mod fragments;
 mod leaks;
 mod map;
+mod moment;
 mod remedy;
 mod rise;
 mod spike;

@@ -92,7 +92,7 @@ impl DeviceReport {
     /// Diagnoses the device as it is now. This asks the driver how full the card is.
     pub fn new(device: &mut Device) -> Self {
         let card = device.pool.card().ok();
-        Self::with_card(device, card)
+        Self::with_card(device, card, false)
     }
 
     /// As [`Self::new`], but with no call to the driver. What lies outside the allocator is taken
@@ -101,10 +101,10 @@ impl DeviceReport {
         let reserved = device.pool.stats().reserved_bytes.now();
         let seen = device.history().and_then(|history| history.card_without_pool);
         let card = seen.map(|card| Card { free: card.free.saturating_sub(reserved), ..card });
-        Self::with_card(device, card)
+        Self::with_card(device, card, true)
     }
 
-    fn with_card(device: &Device, card: Option<Card>) -> Self {
+    fn with_card(device: &Device, card: Option<Card>, is_routine: bool) -> Self {
         let card = card.map(|card| CardLedger::new(&device.pool, card));
         let stats = device.pool.stats();
         let mut report = Self {
@@ -123,18 +123,27 @@ impl DeviceReport {
             );
         }
         match device.history() {
-            Some(history) => report.add_history(history, &device.pool),
+            Some(history) => report.add_history(history, &device.pool, is_routine),
             None => report.notes.push(format!(
                 "Tracking on {} stopped at a fault in vramscope. The job was not affected.",
                 device.name
             )),
         }
+        let mut remedies = report.findings.first().into_iter().flat_map(|it| &it.remedies);
+        let offloads = |text: &str| {
+            ["cpu", "CPU", "host memory", "offload"].iter().any(|it| text.contains(it))
+        };
+        if device.name == DeviceName::Host && remedies.any(|it| offloads(&it.text)) {
+            report
+                .notes
+                .push("Moving tensors to the CPU saves nothing here, and does on a GPU.".into());
+        }
         report
     }
 
     /// Adds all that needs tracking. After a fatal error, the problems and the map are those of
-    /// that moment.
-    fn add_history(&mut self, history: &History, pool: &Pool) {
+    /// that moment. `is_routine` says that the job has not asked for this report, and waits for it.
+    fn add_history(&mut self, history: &History, pool: &Pool, is_routine: bool) {
         let History { tracker, errors, holders, watch, map, .. } = history;
         let clock = tracker.clock();
         self.tracked = true;
@@ -180,11 +189,13 @@ impl DeviceReport {
         };
         self.judged = Some(super::is_long_enough(self.steps));
         let room = self.card.as_ref().map(CardLedger::room);
+        // A leak changes the estimate at every report, and each costs a replay.
+        let room_for_fit = room.filter(|_| !is_routine || leaks.is_empty());
         (self.census, self.fit) = match errors.fatal().and_then(|it| it.census(tracker, holders)) {
             Some((census, fit)) => (Some(census), fit),
             None => (
                 Some(Census::at_peak(pool, tracker, watch.inventory_at_peak(), &leaks, room)),
-                room.and_then(|room| Fit::estimate(pool, tracker, room)),
+                room_for_fit.and_then(|room| Fit::estimate(pool, tracker, room)),
             ),
         };
         self.findings.extend(diagnose::survivors(tracker, &leaks));

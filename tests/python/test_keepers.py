@@ -8,8 +8,8 @@ import threading
 
 import pytest
 import torch
-from holding import collector_off  # noqa: F401
 
+from holding import collector_off  # noqa: F401
 from vramscope._census import take_stock
 
 pytestmark = pytest.mark.usefixtures("collector_off")
@@ -73,7 +73,7 @@ ALIVE = {
     "read by reflection": "x = new()\nfail()\nlocals()['x']",
     "also in a live list": "x = new()\nkept = [x]\nfail()\nlen(kept)",
     "also under a live view": "x = new()\nview = x[:2].detach()\nfail()\nview.sum()",
-    "saved by a live graph": "x = new()\ny = x * torch.ones(256, requires_grad=True)\nfail()\nlen(y)",
+    "saved by a live graph": "x = new()\ny = x * torch.nn.Parameter(x + 1)\nfail()\nlen(y)",
     "kept by a library": "x = new()\ntorch.spare = x\nfail()\ndel torch.spare",
 }
 

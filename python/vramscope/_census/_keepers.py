@@ -56,6 +56,8 @@ def _dead_variables(heap: Heap, running: Running) -> Iterator[tuple[Candidate, o
             variables = [it for it in _raw.items(frame.f_globals) if type(it[0]) is str]
             place = _running.global_place(frame)
             functions = [it.__code__ for it in heap.functions if it.__globals__ is frame.f_globals]
+            # The interpreter runs a module's own code as a function too.
+            functions = [it for it in functions if it is not code]
             inner = [it for it in code.co_consts if type(it) is CodeType]
             needed.update(name for it in functions + inner for name in _code.mentioned(it))
             if _CELL.match(code.co_filename):
@@ -65,7 +67,9 @@ def _dead_variables(heap: Heap, running: Running) -> Iterator[tuple[Candidate, o
                 needed.update(re.findall(r"\w+", "".join(rest)), ("In", "Out"))
                 kind, place = "cell_variables", "global in the notebook"
         for name, value in variables:
-            is_hidden = not name.isidentifier() or (name[0] == "_" and kind != "variables")
+            is_hidden = not name.isidentifier() or name.startswith(
+                "__" if kind == "variables" else "_"
+            )
             if name not in needed and not is_hidden and gc.is_tracked(value):
                 yield Candidate(kind, name, place, [id(value)], name in fates[1]), value
 

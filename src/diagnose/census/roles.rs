@@ -132,7 +132,11 @@ fn role(stock: &Stock, is_old: bool, group: Option<&Group>, job: &Job) -> (Tenso
         Work::Model | Work::Plain if is_seen && !job.in_backward => all(Temporaries),
         Work::Model | Work::Plain => match habits.before_backward {
             Some(kept) => (Activations, kept),
-            None if stock.grad_mode && traits.work == Work::Model => all(Activations),
+            // A snapshot does not show the grad mode, but only a graph keeps one line's results from
+            // layer to layer.
+            None if traits.work == Work::Model && (stock.grad_mode || stock.held.blocks > 3) => {
+                all(Activations)
+            }
             // A block with no stack could be anything.
             None if stock.site == SiteId::UNKNOWN => all(Other),
             None => all(Temporaries),

@@ -14,7 +14,7 @@ mod sizing;
 pub(crate) use input::of_near_miss;
 pub use libraries::advice_for_owner;
 pub(crate) use release::of_holder;
-pub(super) use scene::{Moment, Scene};
+pub(super) use scene::Scene;
 
 use super::finding::Holder;
 use crate::track::{Amount, SiteId};
