@@ -59,12 +59,15 @@ impl Default for PeakWatch {
 }
 
 impl PeakWatch {
-    /// Sets the level for the step that begins. A job that leaks has searches of its own.
+    /// Sets the level for the step that begins. A job that leaks has searches of its own, and in
+    /// one with no model there is little to name.
     pub fn arm(&mut self, tracker: &Tracker, leaks: bool) {
         let peak = tracker.last_step().0;
         let is_new =
             self.copies == 0 || !leaks && self.copies < MAX_COPIES && peak / 3 > self.covered / 2;
-        let is_wanted = is_new && peak >= MIN_PEAK && tracker.clock().now().steps >= MIN_STEPS;
+        let has_model = tracker.inputs().latest().is_some() || tracker.passes().has_run_backward();
+        let is_wanted =
+            has_model && is_new && peak >= MIN_PEAK && tracker.clock().now().steps >= MIN_STEPS;
         self.level = if is_wanted { peak - peak / 100 } else { u64::MAX };
     }
 

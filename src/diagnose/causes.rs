@@ -49,6 +49,9 @@ pub struct Evidence {
     /// The most that one edit would free of what the job keeps for nothing. Gaps of less than half
     /// of that are not blamed.
     pub wasted: u64,
+    /// The least that a leak, idle pools or pending blocks must take to be blamed. Where no step
+    /// like this has finished, covering its latest request says little.
+    pub least: u64,
     /// Freed blocks that wait for other streams.
     pub pending: u64,
     /// What lies outside the allocator, if that is more than a CUDA context explains. Otherwise 0.
@@ -62,12 +65,22 @@ pub fn rank(evidence: &Evidence) -> Vec<Cause> {
     let cache = if is_elsewhere { Verdict::StreamCache } else { Verdict::Fragmentation };
     let mut gaps = cause(cache, evidence.cached);
     gaps.sufficient &= !evidence.outgrows_gaps && evidence.cached >= evidence.wasted / 2;
+    // Whatever is smaller than gaps that waste dwarfs is dwarfed too.
+    let is_dwarfed = |bytes| bytes <= evidence.cached && evidence.cached < evidence.wasted / 2;
+    let large = |kind, bytes| {
+        let Cause { sufficient, .. } = cause(kind, bytes);
+        Cause {
+            kind,
+            bytes,
+            sufficient: sufficient && bytes >= evidence.least && !is_dwarfed(bytes),
+        }
+    };
     let mut causes = vec![
-        cause(Verdict::Leak, evidence.leaked),
+        large(Verdict::Leak, evidence.leaked),
         cause(Verdict::Spike, evidence.spike),
         gaps,
-        cause(Verdict::Fragmentation, evidence.in_pools),
-        cause(Verdict::Pending, evidence.pending),
+        large(Verdict::Fragmentation, evidence.in_pools),
+        large(Verdict::Pending, evidence.pending),
         cause(Verdict::Outside, evidence.outside),
     ];
     causes.retain(|cause| cause.bytes > 0);

@@ -26,6 +26,16 @@ fn the_largest_cause_that_covers_the_shortfall_is_blamed() {
 }
 
 #[test]
+fn what_only_covers_the_request_is_not_blamed_where_the_step_needs_more() {
+    let first = |change: fn(&mut Evidence)| ranked(change)[0].0;
+    assert_eq!(first(|it| (it.leaked, it.least) = (110, 120)), Capacity);
+    assert_eq!(first(|it| (it.leaked, it.least) = (120, 120)), Leak);
+    assert_eq!(first(|it| (it.cached, it.outgrows_gaps) = (200, true)), Capacity);
+    assert_eq!(first(|it| (it.cached, it.leaked, it.wasted) = (200, 150, 400)), Fragmentation);
+    assert_eq!(first(|it| (it.cached, it.leaked, it.wasted) = (200, 150, 402)), Capacity);
+}
+
+#[test]
 fn garbage_and_an_unseen_leak_are_listed_only_where_they_are_blamed() {
     let cached = (Fragmentation, 200, true);
     assert_eq!(ranked(|it| (it.cached, it.garbage) = (200, 200)), [cached]);

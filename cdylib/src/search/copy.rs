@@ -9,6 +9,7 @@ use super::inside::{Pulse, SILENT_TICKS, Setup, TICK, exists, live};
 use super::mailbox::{Mailbox, Stage};
 use std::ffi::{c_int, c_void};
 use std::io;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 use vramscope::units::GIB;
@@ -83,6 +84,13 @@ fn must_be_child() -> bool {
     is_subreaper != 0 || family.contains(&1) || is_zombie
 }
 
+/// Valgrind ends the whole program at a kind of `clone` that it does not know.
+fn is_under_valgrind() -> bool {
+    static ANSWER: OnceLock<bool> = OnceLock::new();
+    let is_mapped = |maps: Vec<u8>| String::from_utf8_lossy(&maps).contains("/vgpreload_");
+    *ANSWER.get_or_init(|| std::fs::read("/proc/self/maps").is_ok_and(is_mapped))
+}
+
 /// Starts a process that runs `work` on `stack`, and never sends an exit signal.
 ///
 /// # Safety
@@ -116,6 +124,9 @@ impl Copy {
     /// Copies the process, and runs `work` there on a new thread, which can take the GIL and can
     /// post `room` bytes. The calling thread must hold the GIL. No Python runs in the job.
     pub fn take(room: u32, work: impl FnOnce(&Mailbox) + Send) -> Result<Self, Fault> {
+        if is_under_valgrind() {
+            return Err(Fault::Refused("the job runs under Valgrind".into()));
+        }
         let turns = HostMemory::now().map_or(Some(1), budget::turns).ok_or(Fault::ShortOfMemory)?;
         let setup =
             Setup { job: std::process::id() as _, descriptors: own_figure("FDSize:"), turns };

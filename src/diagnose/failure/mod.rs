@@ -113,6 +113,7 @@ impl Failure {
             // A large leak would soon fill whatever room the gaps left.
             outgrows_gaps: outgrows_gaps(&moment, &card)
                 || leaked >= shortfall.max(card.live / 100 * SUBSTANTIAL),
+            least: moment.need.map_or(card.live / 100 * SUBSTANTIAL, |_| 0),
             pending: card.pending,
             outside: if card.is_crowded() { card.outside } else { 0 },
             ..Evidence::default()
