@@ -189,8 +189,9 @@ impl DeviceReport {
         };
         self.judged = Some(super::is_long_enough(self.steps));
         let room = self.card.as_ref().map(CardLedger::room);
-        // A leak changes the estimate at every report, and each costs a replay.
-        let room_for_fit = room.filter(|_| !is_routine || leaks.is_empty());
+        // The estimate costs a replay, and a leak changes it at every report.
+        let is_cheap = leaks.is_empty() && Fit::is_cheap_by_now(pool, tracker);
+        let room_for_fit = room.filter(|_| !is_routine || is_cheap);
         (self.census, self.fit) = match errors.fatal().and_then(|it| it.census(tracker, holders)) {
             Some((census, fit)) => (Some(census), fit),
             None => (

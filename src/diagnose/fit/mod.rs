@@ -24,6 +24,8 @@ const MARGIN_AFTER_RESTART: u64 = 6;
 const SLACK: f64 = 1.02;
 /// A later step counts as larger than those in the log if its peak is this much higher.
 const LARGER: f64 = 1.03;
+/// An estimate is cheap once the job has made this many allocations for each event in the log.
+const WORK_PER_REPLAY: usize = 32;
 
 /// How far [`Fit::largest_batch`] can be trusted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -69,6 +71,12 @@ impl Fit {
             bound: Bound::AtMost,
             input: input.shape().into(),
         }
+    }
+
+    /// Whether the job has done so much that the replays for an estimate are nothing beside it.
+    pub(crate) fn is_cheap_by_now(pool: &Pool, tracker: &Tracker) -> bool {
+        pool.stats().allocation.all.allocated as usize / WORK_PER_REPLAY
+            > tracker.log().events().len()
     }
 
     /// The estimate for the job's highest step, on a card with this much `room`. `None` if no step

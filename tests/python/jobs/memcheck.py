@@ -1,5 +1,6 @@
 """A short job that crosses most of the adapter's boundary, for scripts/memcheck."""
 
+import contextlib
 import ctypes
 import os
 import threading
@@ -47,4 +48,7 @@ assert sweep.fails("cuMemMap", 4, sweep.UNKNOWN, sweep.Job(streams, sweep.UNKNOW
 # Opening it again would need pidfd_open, which Valgrind 3.19 lacks.
 block(14).untyped_storage()._share_cuda_()
 cuda.ipc_collect()
+# An error asks for a copy of the job, which Valgrind would not survive.
+with contextlib.suppress(torch.OutOfMemoryError):
+    block(1 << 20)
 cuda.empty_cache()
