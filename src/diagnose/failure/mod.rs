@@ -166,24 +166,33 @@ impl Failure {
     /// Keeps what a copy saw. It can show that what looked like a leak is one long forward pass,
     /// such as an unrolled recurrence: a graph that has grown with no training step, and has one
     /// ahead.
-    pub(crate) fn set_inventory(&mut self, inventory: Arc<Inventory>) {
-        let is_in_graph = |site: SiteId| {
-            let largest =
-                inventory.groups.iter().filter(|it| it.site == site.0).max_by_key(|it| it.bytes);
-            largest.is_some_and(|it| it.role == Some(TensorRole::Activations))
+    pub(crate) fn set_inventory(&mut self, mut inventory: Arc<Inventory>) {
+        let seen = inventory.clone();
+        // A sum of losses has not yet joined the graph of the turn that is under way, so it is only
+        // held.
+        let is_in_graph = |group: &census::Group| {
+            let is_kept = seen.keepers.iter().flat_map(|it| &it.sites).any(|it| it.0 == group.site);
+            group.role == Some(TensorRole::Activations)
+                || group.role == Some(TensorRole::Held) && !is_kept
         };
         let is_one_pass = |leak: &mut Leak| {
+            let groups = seen.groups.iter().filter(|it| it.site == leak.site.0);
             leak.rise.first.time.train_steps == leak.rise.last.time.train_steps
-                && is_in_graph(leak.site)
+                && groups.max_by_key(|it| it.bytes).is_some_and(is_in_graph)
         };
         if let Some(moment) =
-            self.moment.as_mut().filter(|_| inventory.comes_before("backward", "train"))
+            self.moment.as_mut().filter(|_| seen.comes_before("backward", "train"))
         {
             for leak in self.leaks.extract_if(.., is_one_pass) {
                 let moment = Arc::make_mut(moment);
                 moment.leaking.retain(|&site| site != leak.site);
                 (moment.need, moment.fitted, self.evidence.outgrows_gaps) = (None, None, true);
                 self.evidence.leaked = self.evidence.leaked.saturating_sub(leak.rise.bytes());
+                self.evidence.least = self.card.live / 100 * SUBSTANTIAL;
+                let groups = Arc::make_mut(&mut inventory).groups.iter_mut();
+                for group in groups.filter(|it| it.site == leak.site.0 && is_in_graph(it)) {
+                    group.role = Some(TensorRole::Activations);
+                }
             }
             self.causes = rank(&self.evidence);
             self.verdict = self.causes[0].kind;

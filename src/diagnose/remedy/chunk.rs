@@ -15,6 +15,8 @@ const ALIKE: u64 = 4;
 /// its own.
 const LARGE: u64 = 16;
 const LARGE_FOR_SCORES: u64 = 128;
+/// No one operation keeps more large tensors than this for a backward pass.
+const MAX_TENSORS: u64 = 8;
 /// A last dimension of this size or more is taken for a vocabulary.
 const VOCABULARY: u64 = 24_000;
 
@@ -105,8 +107,11 @@ fn dominant(scene: &Scene) -> Option<Proposal> {
     let lead = stocks.iter().filter(|it| it.traits.work != Work::Backward).max_by_key(|it| {
         (kind != Operation::Other && !it.traits.is_layer, it.largest, it.site == asking.site)
     })?;
-    // Layers that keep large results for a backward pass have too large a batch.
-    if kind == Operation::Other && is_recorded && (2 * in_layers > bytes || lead.traits.is_layer) {
+    // Layers that keep large results for a backward pass have too large a batch, and so has a model
+    // that keeps many.
+    let blocks: u64 = sites.iter().map(|it| it.1.blocks).sum();
+    let is_spread = 2 * in_layers > bytes || lead.traits.is_layer || blocks > MAX_TENSORS;
+    if kind == Operation::Other && is_recorded && is_spread {
         return None;
     }
 

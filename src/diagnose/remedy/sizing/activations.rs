@@ -6,6 +6,7 @@ use crate::diagnose::fit::{Bound, Fit};
 use crate::diagnose::remedy::libraries::Edit;
 use crate::diagnose::remedy::scene::{Scene, at, largest};
 use crate::diagnose::remedy::{Class, Proposal, RemedyKind};
+use crate::track::Work;
 use crate::units::size;
 
 /// The claim for memory that grows with the batch.
@@ -70,11 +71,14 @@ pub(super) fn batch(scene: &Scene) -> Option<Proposal> {
     if request > 0 {
         sites = scene.with_request(sites);
     }
+    // A request from outside the model need have nothing to do with its batch.
+    let unrelated = if scene.moment.asking.traits.work == Work::Plain { request } else { 0 };
+    let of_batch = if fit.is_some() { scaling - unrelated } else { 0 };
     let claim = per_sample_claim(scene, fit.as_ref().map(|it| it.batch));
     Some(Proposal {
         bytes: to.map(|(to, from)| scaling - scaling / from * to),
         enough,
-        weight: scaling.saturating_mul(if fit.is_some() { EASE } else { 1 }),
+        weight: scaling.saturating_add(of_batch.saturating_mul(EASE - 1)),
         is_credible: enough != Some(false),
         ..scene.freeing((RemedyKind::Activations, Class::Size), claim, edit, sites)
     })
