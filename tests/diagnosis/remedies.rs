@@ -1,7 +1,7 @@
 //! Which remedy comes first, and how much it promises.
 
 use super::*;
-use vramscope::diagnose::{Remedy, RemedyKind::*};
+use vramscope::diagnose::{Remedy, RemedyKind::*, TensorRole};
 
 fn first(report: &Report) -> &Remedy {
     &report.findings[0].finding.remedies[0]
@@ -125,6 +125,31 @@ fn the_error_has_the_first_remedy_of_a_search_that_answers_in_time() {
         assert_eq!(revised.split(" vramscope: ").next(), message.split(" vramscope: ").next());
         assert_eq!(revised.contains(&format!("Fix: Add del {name}")), is_shown, "{revised}");
         assert!(!revised.contains("illegal") && job.report().summary.contains(name));
+    }
+}
+
+#[test]
+fn a_graph_with_a_backward_pass_ahead_is_no_leak_however_often_the_copy_answers() {
+    for (ahead, verdict) in [(vec!["backward"], Verdict::Capacity), (vec![], Verdict::Leak)] {
+        let mut job = Job::new(GIB);
+        for _ in 0..20 {
+            job.touch(line(10), MIB);
+            job.take(At(20, Role::Model), 50 * MIB);
+        }
+        job.try_on(0, At(20, Role::Model), 50 * MIB).unwrap_err();
+        let blocks = job.device.blocks(true).unwrap();
+        let group = serde_json::json!(
+            {"site": blocks.live[0].2, "bytes": 1000 * MIB, "role": "held", "is_old": true}
+        );
+        let inventory = serde_json::json!({"groups": [group], "ahead": ahead});
+        for _ in 0..2 {
+            let inventory = serde_json::from_value(inventory.clone()).unwrap();
+            job.device.set_inventory(blocks.occasion, inventory);
+        }
+        let report = job.report();
+        let roles = &report.devices[0].census.as_ref().unwrap().roles;
+        assert_eq!(report.verdict, verdict);
+        assert_eq!(roles.contains_key(&TensorRole::Held), verdict == Verdict::Leak, "{roles:?}");
     }
 }
 

@@ -49,6 +49,9 @@ pub struct Failure {
     /// The sites that were leaking. A stored report does not have them.
     #[serde(skip)]
     pub leaks: Vec<Leak>,
+    /// The sites that seemed to leak, until an inventory showed them to be in one forward pass.
+    #[serde(skip)]
+    in_one_pass: Vec<SiteId>,
     /// The figures at the error, before any search for holders.
     #[serde(skip)]
     evidence: Evidence,
@@ -152,6 +155,7 @@ impl Failure {
             causes,
             card,
             leaks,
+            in_one_pass: Vec::new(),
             evidence,
             moment: Some(Arc::new(moment)),
             inventory: None,
@@ -163,9 +167,9 @@ impl Failure {
         self.inventory.as_ref()
     }
 
-    /// Keeps what a copy saw. It can show that what looked like a leak is one long forward pass,
-    /// such as an unrolled recurrence: a graph that has grown with no training step, and has one
-    /// ahead.
+    /// Keeps what a copy saw, which comes again with each of the copy's answers. It can show that
+    /// what looked like a leak is one long forward pass, such as an unrolled recurrence: a graph
+    /// that has grown with no training step, and has one ahead.
     pub(crate) fn set_inventory(&mut self, mut inventory: Arc<Inventory>) {
         let seen = inventory.clone();
         // A sum of losses has not yet joined the graph of the turn that is under way, so it is only
@@ -189,13 +193,16 @@ impl Failure {
                 (moment.need, moment.fitted, self.evidence.outgrows_gaps) = (None, None, true);
                 self.evidence.leaked = self.evidence.leaked.saturating_sub(leak.rise.bytes());
                 self.evidence.least = self.card.live / 100 * SUBSTANTIAL;
-                let groups = Arc::make_mut(&mut inventory).groups.iter_mut();
-                for group in groups.filter(|it| it.site == leak.site.0 && is_in_graph(it)) {
-                    group.role = Some(TensorRole::Activations);
-                }
+                self.in_one_pass.push(leak.site);
             }
             self.causes = rank(&self.evidence);
             self.verdict = self.causes[0].kind;
+        }
+        for site in &self.in_one_pass {
+            let groups = Arc::make_mut(&mut inventory).groups.iter_mut();
+            for group in groups.filter(|it| it.site == site.0 && is_in_graph(it)) {
+                group.role = Some(TensorRole::Activations);
+            }
         }
         self.inventory = Some(inventory);
     }
