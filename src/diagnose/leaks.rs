@@ -142,7 +142,7 @@ pub fn leak_findings(
         let holder = holders.get(&group[0].site);
         let is_garbage = holder.is_some_and(|holder| holder.kind == HolderKind::Cycle);
         let kind = Kind::Problem(if is_garbage { Verdict::Garbage } else { Verdict::Leak });
-        let remedy = super::remedy::of_holder(holder, growth.bytes);
+        let remedy = super::remedy::of_leak(holder, &growth, group[0].site, tracker);
         Finding {
             summary: summary(bytes_per_step, &growth, group.len()),
             holder: holder.cloned(),

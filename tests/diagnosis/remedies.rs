@@ -2,6 +2,7 @@
 
 use super::*;
 use vramscope::diagnose::{Remedy, RemedyKind::*, TensorRole};
+use vramscope::track::{Caller, Context, Frame, Function, Models};
 
 fn first(report: &Report) -> &Remedy {
     &report.findings[0].finding.remedies[0]
@@ -150,6 +151,47 @@ fn a_graph_with_a_backward_pass_ahead_is_no_leak_however_often_the_copy_answers(
         let roles = &report.devices[0].census.as_ref().unwrap().roles;
         assert_eq!(report.verdict, verdict);
         assert_eq!(roles.contains_key(&TensorRole::Held), verdict == Verdict::Leak, "{roles:?}");
+    }
+}
+
+/// The line of transformers that extends a key-value cache.
+struct CacheUpdate;
+
+impl Caller for CacheUpdate {
+    fn fingerprint(&self) -> u64 {
+        line(40).fingerprint()
+    }
+
+    fn models(&self) -> Models {
+        line(40).models()
+    }
+
+    fn frames(&self) -> Vec<Frame> {
+        let (file, name) = ("/env/transformers/cache_utils.py".into(), "update".into());
+        let function = Function { file, name, role: Role::Plain, library: true }.into();
+        [line(40).frames(), vec![Frame { function, line: 1, offset: 1 }]].concat()
+    }
+
+    fn context(&self) -> Context {
+        Context::default()
+    }
+}
+
+#[test]
+fn with_no_holder_a_library_is_blamed_only_for_a_buffer_that_it_enlarges() {
+    for is_replaced in [true, false] {
+        let (mut job, mut kept) = (Job::new(GIB), None);
+        let message = (1..).find_map(|step| {
+            job.train(MIB);
+            let size = 20 * MIB * if is_replaced { step } else { 1 };
+            let block = job.device.allocate(size, 0, &CacheUpdate);
+            let address = block.as_ref().ok().map(|it| it.address);
+            job.free(address.filter(|_| is_replaced).and_then(|it| kept.replace(it)));
+            block.err().map(|error| error.to_string())
+        });
+        let message = message.unwrap();
+        assert!(message.contains("vramscope: LEAK."), "{message}");
+        assert_eq!(message.contains("Lower max_new_tokens"), is_replaced, "{message}");
     }
 }
 

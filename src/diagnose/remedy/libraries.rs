@@ -24,6 +24,8 @@ pub(crate) enum Edit {
     ShorterCache,
     CapInput,
     Gather,
+    /// The whole fix for a block that the framework keeps replacing with a larger one.
+    StopGrowth,
 }
 
 /// An edit, what marks the framework, and the edit in its words. The mark is a part of a file's path
@@ -146,10 +148,13 @@ const SETTINGS: &[(Edit, &str, &str)] = {
             "/torch/nn/parallel/distributed.py",
             "Pass gradient_as_bucket_view=True to DistributedDataParallel",
         ),
+        (StopGrowth, "/transformers/trainer_pt_utils.py:nested_concat", GATHERED),
+        (StopGrowth, "/transformers/cache_utils.py:update", CACHED),
     ]
 };
 
 const GATHERED: &str = "Trainer keeps every batch's outputs on the card until evaluation ends. Set eval_accumulation_steps=1 in the training arguments, or pass preprocess_logits_for_metrics to keep less";
+const CACHED: &str = "The key-value cache grows with each token. Lower max_new_tokens or the number of prompts, pass cache_implementation=\"offloaded\" to generate(), or start a new cache";
 
 /// A part of the name of a class, or of `function:variable`, that a holder's path goes through, and
 /// the whole fix. The first row that applies is used.
@@ -161,10 +166,7 @@ const OWNERS: &[(&str, &str)] = &[
         "torchmetrics.metric.Metric",
         "The metric stores every update. Call its reset() after each epoch, or create it with compute_on_cpu=True, or with thresholds= where it takes them",
     ),
-    (
-        "transformers.cache_utils.Cache",
-        "The key-value cache grows with each token. Lower max_new_tokens or the number of prompts, pass cache_implementation=\"offloaded\" to generate(), or start a new cache",
-    ),
+    ("transformers.cache_utils.Cache", CACHED),
     (
         "_sample:scores",
         "Pass output_scores=False to generate(), which otherwise keeps them for every token",

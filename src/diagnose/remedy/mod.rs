@@ -13,7 +13,7 @@ mod sizing;
 
 pub(crate) use input::of_near_miss;
 pub use libraries::advice_for_owner;
-pub(crate) use release::of_holder;
+pub(crate) use release::{of_holder, of_leak};
 pub(super) use scene::Scene;
 
 use super::finding::Holder;

@@ -1,11 +1,12 @@
 //! Memory that a name keeps for no use: variables that are not read again, exceptions, what an
 //! earlier step left, and spent gradients.
 
+use super::libraries::{self, Edit};
 use super::scene::{Scene, at, largest};
 use super::{Class, Proposal, Remedy, RemedyKind, capitalised};
 use crate::diagnose::census::{Keeper, KeeperKind, Model, Part, TensorRole};
-use crate::diagnose::finding::{Holder, HolderKind};
-use crate::track::{Amount, SiteId, Topic, Work};
+use crate::diagnose::finding::{Growth, Holder, HolderKind};
+use crate::track::{Amount, SiteId, Topic, Tracker, Work};
 use crate::units::size;
 
 const WASTE: (RemedyKind, Class) = (RemedyKind::Release, Class::Waste);
@@ -140,6 +141,22 @@ pub(crate) fn of_holder(holder: Option<&Holder>, bytes: u64) -> Remedy {
             _ => format!("{}.", capitalised(advice)),
         };
     Remedy::new(kind, text, Some(bytes))
+}
+
+/// The remedy for a leak that `site` leads. Where no holder is known, the stack can still show that
+/// a library is enlarging a buffer of its own. Blocks that pile up could be kept by anyone.
+pub(crate) fn of_leak(
+    holder: Option<&Holder>,
+    growth: &Growth,
+    site: SiteId,
+    tracker: &Tracker,
+) -> Remedy {
+    let functions = || tracker.stacks().lines(site).map(|it| it.0);
+    let goes_by_stack = !holder.is_some_and(Holder::is_known) && growth.blocks_per_step == 0.0;
+    match libraries::setting(Edit::StopGrowth, functions, "").filter(|_| goes_by_stack) {
+        Some(fix) => Remedy::new(RemedyKind::Release, format!("{fix}."), Some(growth.bytes)),
+        None => of_holder(holder, growth.bytes),
+    }
 }
 
 /// Why some blocks may be more than the job needs.

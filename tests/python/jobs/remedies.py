@@ -93,6 +93,8 @@ def an_exception_is_stored(advice):
 def gradients_are_spent(advice):
     model = network(2048, 10)
     solver = torch.optim.SGD(model.parameters(), foreach=False)
+    # A workspace that cuBLAS took later would pin the segment of the large block.
+    update(solver, model(rand(8, 2048)).sum())
     for _ in range(3):
         mebibytes(260)
         solver.zero_grad()
