@@ -34,13 +34,19 @@ def test_placement_and_statistics_equal_the_native_allocators(run, settings, add
     if any(key in settings and since > MINOR for key, since in SINCE.items()):
         pytest.skip("this PyTorch lacks the setting")
 
+    # Every trace that fills the card waits seconds for its copies, so only one case takes them.
+    holders = (settings, addresses) == CASES[0]
+
     def play(backend):
         job = run(
             JOBS / "replay.py",
             *(TRACES * CASES.index((settings, addresses)), TRACES, OPERATIONS),
             on="gpu",
             card={"addresses": addresses},
-            env={VARIABLE: f"backend:{backend},{settings}".rstrip(",")},
+            env={
+                VARIABLE: f"backend:{backend},{settings}".rstrip(","),
+                "VRAMSCOPE_CONF": f"holders:{holders}",
+            },
         )
         traces = [json.loads(line) for line in job.stdout.splitlines()]
         assert [name for name, _ in traces] == [backend] * TRACES, job.stderr
