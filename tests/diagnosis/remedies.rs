@@ -206,6 +206,22 @@ fn a_storm_of_unlike_errors_is_searched_only_at_its_start() {
 }
 
 #[test]
+fn a_ceiling_is_shown_only_for_a_job_that_is_too_large() {
+    for (verdict, steps, is_shown) in [(Verdict::Capacity, 0, true), (Verdict::Leak, 80, false)] {
+        let mut job = Job::new(GIB);
+        for _ in 0..steps {
+            job.train(MIB);
+            job.take(line(40), 12 * MIB);
+        }
+        let size = if is_shown { GIB + MIB } else { 100 * MIB };
+        let mut report = fails_with(verdict, &mut job, At(20, Role::Model), size);
+        let fit = serde_json::json!({"batch": 8, "largest_batch": 7, "bound": "at_most"});
+        report.devices[0].fit = serde_json::from_value(fit).unwrap();
+        assert_eq!(render(&report, "").contains("At most 7 can fit"), is_shown);
+    }
+}
+
+#[test]
 fn a_short_run_is_not_headed_healthy() {
     for (steps, title, judged) in [(4, "NOT JUDGED", false), (40, "HEALTHY", true)] {
         let report = trained(GIB, steps).report();

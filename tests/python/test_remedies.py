@@ -18,6 +18,9 @@ PLAIN = {
     "a_checkpoint_is_read_onto_the_card": ("capacity", "release"),
     "each_round_keeps_its_model": ("capacity", "release"),
     "layers_keep_their_maps": ("capacity", "release"),
+    "all_the_data_is_on_the_card": ("capacity", "release"),
+    "weights_are_widened_for_saving": ("capacity", "release"),
+    "an_average_waits_beside_the_update": ("capacity", "weights"),
     "validation_records_a_graph": ("capacity", "no_grad"),
     "a_teacher_is_not_frozen": ("capacity", "no_grad"),
     "a_cycle_waits_for_the_collector": ("garbage", "collect"),
@@ -42,6 +45,7 @@ ON_LIBRARIES = {
     "attention_is_eager": ("capacity", "chunk"),
     "checkpointing_is_idle": ("capacity", "activations"),
     "logits_are_cast_whole": ("capacity", "chunk"),
+    "a_prompt_gets_all_its_logits": ("capacity", "chunk"),
     "the_cache_outgrows_the_card": ("leak", "release"),
 }
 
@@ -87,6 +91,12 @@ def test_only_a_step_that_has_finished_shows_that_a_remedy_is_enough(outcome):
     assert enough("the_state_leaves_the_batch_no_room") is True
     assert enough("a_variable_that_is_read_again_stays") is None
     assert enough("small_blocks_pin_large_segments") is None
+
+
+def test_an_error_between_passes_says_nothing_of_their_batch(outcome):
+    report = outcome("weights_are_widened_for_saving")[1]
+    assert report["devices"][0]["fit"] is None
+    assert not any("batch size" in it["text"] for it in report["findings"][0]["remedies"])
 
 
 @pytest.mark.parametrize("where", ["the_job", "a_worker"])

@@ -55,6 +55,7 @@ def take_stock(
             "optimizers": optimizers,
             "ahead": running.calls_ahead(),
             "operands": running.operands(),
+            "layer_width": running.layer_width(),
             "samples": _samples.latest(heap),
             "untrained": untrained,
             "in_backward": _running.is_in_backward(running.frames),

@@ -28,7 +28,10 @@ def label(
         for tensor in arguments + nested:
             for block in blocks.under(tensor):
                 if block.role is None and not _tensors.graph_of(tensor):
-                    block.role, block.is_in_use = "inputs", True
+                    # A batch that is a small slice comes from data that outlives the step.
+                    is_data = _tensors.is_small_view(tensor)
+                    block.role, block.is_in_use = "inputs", not is_data
+                    block.is_old |= is_data
     young: list[object] = []
     old: list[object] = []
     for tensor in heap.tensors:

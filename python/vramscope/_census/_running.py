@@ -84,6 +84,13 @@ class Running:
         calls = [it for it in self.frames if it.f_code is _MODULE_CALL or it.f_code is _MODULE_MOVE]
         return [dict(_native.frame_locals(frame)) for frame in reversed(calls)]
 
+    def layer_width(self) -> int:
+        """The `out_features` of the innermost running module, or 0."""
+        for call in self.module_calls()[-1:]:
+            if type(width := _raw.field(call.get("self"), "out_features")) is int:
+                return min(max(width, 0), sys.maxsize)
+        return 0
+
     def names(self) -> dict[int, Name]:
         """The shortest name of each object that a variable leads to in a step or two, by the
         object's id. The user's variables come first."""

@@ -22,6 +22,8 @@ pub struct Inventory {
     pub(crate) ahead: Vec<String>,
     /// The tensors that the user's innermost running line names.
     pub(crate) operands: Vec<Operand>,
+    /// The last dimension of the result that a running linear layer has asked for, or 0.
+    pub(crate) layer_width: u64,
     /// The indices of the latest batch of the data loader that is being read.
     pub(crate) samples: Vec<u64>,
     /// The module of the largest parameter that a graph leads to and that no optimizer has.
@@ -53,7 +55,8 @@ pub(crate) struct Group {
     /// Their role, if a module, an optimizer, a graph or a name shows it.
     pub role: Option<TensorRole>,
     pub module: Option<String>,
-    /// Whether they are from an earlier step.
+    /// Whether they are from an earlier step, or are data of which the model is given a small
+    /// slice.
     pub is_old: bool,
     /// Whether a tensor was found on them.
     pub is_seen: bool,

@@ -40,6 +40,13 @@ fn seen<'a>(scene: &Scene<'a>, site: SiteId) -> Option<(&'a [u64], &'a str)> {
 fn operation(scene: &Scene, stock: &Stock) -> Operation {
     let (shape, module) = seen(scene, stock.site).unwrap_or_default();
     let is_square = matches!(shape, [_, .., rows, columns] if rows == columns);
+    // The tensor that was refused has no shape, but its layer has a width.
+    let refused = scene.inventory.filter(|_| stock.site == scene.moment.asking.site);
+    let width = match shape {
+        [_, .., columns] if !is_square => *columns,
+        _ => 0,
+    };
+    let width = width.max(refused.map_or(0, |it| it.layer_width));
     let names_attention = |name: &str| {
         ["attention", "attn", "softmax"].iter().any(|it| name.to_lowercase().contains(it))
     };
@@ -49,13 +56,7 @@ fn operation(scene: &Scene, stock: &Stock) -> Operation {
         Some(Topic::Logits) => Operation::Logits,
         Some(Topic::Attention) if is_square || shape.is_empty() => Operation::Attention,
         _ if is_square && in_attention && !stock.traits.is_layer => Operation::Attention,
-        _ if shape.len() >= 2
-            && shape[shape.len() - 1] >= VOCABULARY
-            && !is_square
-            && stock.traits.is_layer =>
-        {
-            Operation::Logits
-        }
+        _ if width >= VOCABULARY && stock.traits.is_layer => Operation::Logits,
         _ => Operation::Other,
     }
 }

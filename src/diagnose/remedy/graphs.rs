@@ -82,7 +82,7 @@ fn unowned_graph(scene: &Scene) -> Option<Proposal> {
     let claim = format!("{bytes} of the card serves gradients that no optimizer uses.");
     let edit = match model {
         Some(model) => format!(
-            "Call {model}.requires_grad_(False), or run it under torch.no_grad(): no optimizer has its parameters."
+            "Call {model}.requires_grad_(False): no optimizer has its parameters. Where no gradient must pass through it, also run it under torch.no_grad()."
         ),
         None => format!(
             "Call requires_grad_(False) on the parameters that no optimizer has, such as those of {module}."

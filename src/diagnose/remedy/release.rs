@@ -68,8 +68,8 @@ fn of_keeper(scene: &Scene, keeper: &Keeper) -> Proposal {
                     format!("Add del {names} once {they} loaded{collect}, or load with map_location=\"cpu\"."),
                 ),
                 _ if keeper.is_reassigned => (
-                    "is about to be replaced",
-                    format!("Add del {names} once {they} used{collect}: the old value lives on while the next is made."),
+                    "the job replaces without reading it again",
+                    format!("Add del {names} once {they} used{collect}: the old value lives on until the next has been made."),
                 ),
                 _ => (
                     "the job does not read again",
@@ -111,8 +111,13 @@ fn of_keeper(scene: &Scene, keeper: &Keeper) -> Proposal {
     Proposal { holder, ..scene.freeing(WASTE, claim, edit, sites) }
 }
 
-/// The first words of a holder's path, if they are a name in the job's code.
+/// A holder's name in the job's code. An object that no variable has is only described.
 fn name_of(holder: &Holder) -> Option<&str> {
+    subject_of(holder).filter(|it| !it.starts_with("a ") && !it.starts_with("an "))
+}
+
+/// The first words of a holder's path, if they stand for one live object.
+fn subject_of(holder: &Holder) -> Option<&str> {
     let first = holder.path.split(", ").next()?;
     match holder.kind {
         HolderKind::Python => Some(first),
@@ -202,7 +207,7 @@ fn of_holders(scene: &Scene, taken: &[SiteId]) -> Vec<Proposal> {
         // Garbage has a remedy of its own.
         holder
             .is_none_or(|it| it.kind != HolderKind::Cycle)
-            .then(|| (excess, holder.filter(|it| name_of(it).is_some())))
+            .then(|| (excess, holder.filter(|it| subject_of(it).is_some())))
     };
     let mut keys = Vec::new();
     for each in scene.parts.iter().filter_map(key) {
@@ -244,7 +249,7 @@ fn of_excess(
             ),
         ),
         Excess::Data => (
-            "has been there since the job was set up",
+            "is data that the job has set up",
             format!(
                 "Drop {them} once it is used, or keep it in host memory and move only the part that each step needs."
             ),
@@ -260,7 +265,7 @@ fn of_excess(
         Excess::Pile => (
             "is results that have piled up",
             format!(
-                "Unless all are needed at once, do not keep the results{line}{}, or keep less of each.",
+                "Unless all are needed on the card at once, do not keep the results{line}{}. Drop each, move it to host memory, or keep less of it.",
                 name.map(|it| format!(" in {it}")).unwrap_or_default()
             ),
         ),

@@ -12,6 +12,9 @@ use crate::diagnose::thresholds::SUBSTANTIAL;
 use crate::track::{Amount, Role, SiteId, Topic, Tracker, Work};
 use rustc_hash::FxHashMap;
 
+/// A pass matters to an error outside the model if it has made one part in this many of the demand.
+const SHARE_OF_A_PASS: u64 = 200;
+
 /// An error with its census.
 pub(crate) struct Scene<'a> {
     pub moment: &'a Moment,
@@ -191,10 +194,23 @@ impl Scene<'_> {
         }
     }
 
+    /// Whether the request comes from a model's pass, or beside what one has made. An error between
+    /// two passes, as in saving a checkpoint, has nothing to do with their batch.
+    fn concerns_the_batch(&self) -> bool {
+        let is_of_a_pass = |it: &Part| match it.role {
+            TensorRole::Activations => true,
+            TensorRole::Temporaries | TensorRole::KvCache => it.stock.traits.work != Work::Plain,
+            _ => it.role == TensorRole::Inputs && !it.is_old,
+        };
+        self.moment.asking.traits.work != Work::Plain
+            || self.moment.asking.habits.feeds_model
+            || self.bytes(is_of_a_pass) >= self.demand() / SHARE_OF_A_PASS
+    }
+
     /// The batch of the step that failed, and the largest that fits.
     pub fn fit(&self) -> Option<Fit> {
         use TensorRole::*;
-        let input = self.moment.input?;
+        let input = self.moment.input.filter(|_| self.concerns_the_batch())?;
         let is_fixed = |it: &Part| {
             matches!(it.role, Parameters | Buffers | Gradients | OptimizerState | Workspace)
         };

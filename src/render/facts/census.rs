@@ -1,7 +1,7 @@
 //! A device's census and its largest batch, in words.
 
 use super::sum;
-use crate::diagnose::{Bound, TensorEntry, shape_text};
+use crate::diagnose::{Bound, Failure, TensorEntry, Verdict, shape_text};
 use crate::report::DeviceReport;
 use crate::units::{grouped, size, total};
 use std::cmp::Reverse;
@@ -70,7 +70,10 @@ pub fn tensors(device: &DeviceReport) -> impl Iterator<Item = (&'static str, Str
 
 /// The job's batch size and the largest that fits, with how sure that is.
 pub fn batch(device: &DeviceReport) -> Option<String> {
-    let fit = device.fit.as_ref()?;
+    // A ceiling beside a leak or gaps would send the reader after the wrong cause.
+    let is_too_large = |it: &Failure| [Verdict::Capacity, Verdict::Spike].contains(&it.verdict);
+    let has_ceiling = device.fatal_error().is_none_or(is_too_large);
+    let fit = device.fit.as_ref().filter(|it| it.bound == Bound::Estimate || has_ceiling)?;
     let (batch, largest) = (grouped(fit.batch), grouped(fit.largest_batch));
     let outcome = match (fit.bound, fit.largest_batch) {
         (_, 0) => "No batch size fits as the job is.".into(),

@@ -139,6 +139,37 @@ def layers_keep_their_maps(advice):
 
 
 @plain
+def all_the_data_is_on_the_card(advice):
+    data = torch.empty(
+        220_000, 512, device="cpu" if says(advice, "data .* host memory") else "cuda"
+    )
+    model = network(512, 8)
+    optimizer = torch.optim.SGD(model.parameters())
+    for rows in data.split(4000)[:3]:
+        update(optimizer, model(rows.cuda()).sum())
+
+
+@plain
+def weights_are_widened_for_saving(advice):
+    model = network(2048, 24).bfloat16()
+    with torch.no_grad():
+        for _ in range(4):
+            model(rand(8, 2048, dtype=torch.bfloat16))
+    place = "cpu" if says(advice, "move it to host memory") else "cuda"
+    return len([it.detach().double().to(place) for it in model.parameters()])
+
+
+@plain
+def an_average_waits_beside_the_update(advice):
+    model = network(2048, 6)
+    average = network(2048, 10, "cpu" if says(advice, "Move average to the CPU") else "cuda")
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    for _ in range(3):
+        update(optimizer, model(rand(8, 2048)).sum())
+    return len(average)
+
+
+@plain
 def validation_records_a_graph(advice):
     model = network(512, 8)
     optimizer = torch.optim.SGD(model.parameters())
@@ -369,6 +400,13 @@ def logits_are_cast_whole(advice):
         logits = model(tokens(1, 1000), use_cache=False).logits
         for part in logits.split(100 if says(advice, "slices of the tokens") else 1000, 1):
             F.log_softmax(part * 2, -1).sum()
+
+
+@on_libraries
+def a_prompt_gets_all_its_logits(advice):
+    model, keep = language_model(1, 64, 50_000), int(says(advice, r"logits_to_keep=(\d)") or 0)
+    with torch.no_grad():
+        model(tokens(1, 2600), logits_to_keep=keep)
 
 
 @on_libraries

@@ -6,14 +6,20 @@ use crate::diagnose::remedy::libraries::Edit;
 use crate::diagnose::remedy::scene::{Scene, largest};
 use crate::diagnose::remedy::{Class, Proposal, RemedyKind};
 use crate::diagnose::thresholds::SUBSTANTIAL;
-use crate::track::Topic;
+use crate::track::{Topic, Work};
 use crate::units::size;
 
-/// A second model that is on the card while another runs.
+/// A second model that is on the card while another runs, or while an optimizer updates another.
 pub(super) fn idle_model(scene: &Scene) -> Option<Proposal> {
     let inventory = scene.inventory?;
-    let running = inventory.running_model()?;
-    let Model { name, bytes, .. } = inventory.models.iter().find(|it| !it.is_running)?;
+    let is_updated = |model: &Model| {
+        let is_trained = |it: &Part| it.group.is_some_and(|it| it.is_trained);
+        scene.moment.asking.traits.work == Work::Optimizer
+            && scene.parts.iter().any(|it| is_trained(it) && it.is_of(&model.name))
+    };
+    let is_busy = |model: &&Model| model.is_running || is_updated(model);
+    let running = inventory.models.iter().find(is_busy)?;
+    let Model { name, bytes, .. } = inventory.models.iter().find(|it| !is_busy(it))?;
     let how = scene.setting(Edit::Offload).map_or_else(
         || format!("Move {name} to the CPU or del it while {} runs", running.name),
         Into::into,
