@@ -73,7 +73,9 @@ def test_the_first_remedy_cures_the_job(outcome, name, expected):
     assert first["enough"] is not False
     assert top["advice"] == first["text"]
     assert error.startswith("CUDA out of memory. Tried to allocate")
-    assert error.endswith(f" Fix: {first['text']}")
+    # A search of a library's variables may answer after the error, and then corrects the figures.
+    assert f" Fix: {first['text'].partition(' That frees ')[0]}" in error
+    assert name in ON_LIBRARIES or error.endswith(first["text"])
     assert sum(device["census"]["roles"].values()) == device["errors"][-1]["card"]["live"]
 
 
