@@ -10,6 +10,7 @@ PYTEST_DONT_REWRITE
 from . import _native
 from ._c_api import include_dir, library_path, pluggable_allocator
 from ._guard import Guard, LeakError, no_leaks
+from ._inspect import Cure, Holding, InspectedDevice, Inspection, LineShare, Memory, inspect
 from ._install import install
 from ._marks import epoch, phase, step
 from ._native import Error
@@ -34,6 +35,7 @@ from ._report import (
 
 __all__ = [
     "Census",
+    "Cure",
     "Device",
     "Error",
     "Finding",
@@ -42,7 +44,12 @@ __all__ = [
     "Growth",
     "Guard",
     "Holder",
+    "Holding",
+    "InspectedDevice",
+    "Inspection",
     "LeakError",
+    "LineShare",
+    "Memory",
     "ModuleShare",
     "Pressure",
     "Process",
@@ -53,6 +60,7 @@ __all__ = [
     "TensorEntry",
     "epoch",
     "include_dir",
+    "inspect",
     "install",
     "library_path",
     "no_leaks",

@@ -2,7 +2,7 @@
 //! given, and where its inventory is kept.
 
 use super::{Device, History, News};
-use crate::diagnose::Inventory;
+use crate::diagnose::{Inventory, PoolState};
 use crate::pool::State;
 use crate::track::{SiteId, Tracker};
 use crate::units::MIB;
@@ -124,6 +124,11 @@ impl Device {
             };
             Blocks { occasion, live, modules: modules.filter(|it| it.1 != 0).collect() }
         })
+    }
+
+    /// Every segment and live block, for an inspection.
+    pub fn pool_state(&self) -> PoolState {
+        PoolState::of(self.name.to_string(), &self.pool, self.history().map(|it| &it.tracker))
     }
 
     /// Keeps what a copy saw. At an error, the sites that it explains are no longer suspects.

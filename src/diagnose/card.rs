@@ -142,8 +142,13 @@ impl CardLedger {
     /// Whether so much lies outside the allocator that it can be blamed for an error. It cannot be
     /// if the memory fraction is the tighter bound.
     pub fn is_crowded(&self) -> bool {
-        self.limit.is_none_or(|limit| limit > self.room())
-            && self.outside > context_limit(self.total)
+        Self::crowds(self.outside, self.total, self.limit)
+    }
+
+    /// As [`Self::is_crowded`], for a card of which only these figures are known.
+    pub(super) fn crowds(outside: u64, total: u64, limit: Option<u64>) -> bool {
+        limit.is_none_or(|limit| limit > total.saturating_sub(outside))
+            && outside > context_limit(total)
     }
 
     /// The part of `cached` that belongs to `stream`.

@@ -13,6 +13,7 @@ mod finding;
 mod fit;
 mod fragments;
 mod garbage;
+mod inspection;
 mod leaks;
 mod map;
 mod moment;
@@ -36,6 +37,9 @@ pub use finding::*;
 pub use fit::{Bound, Fit};
 pub use fragments::stranded;
 pub(crate) use garbage::{collected, garbage_finding};
+pub use inspection::{
+    Cure, Holding, InspectedDevice, Inspection, LineShare, Memory, Observations, PoolState,
+};
 pub(crate) use leaks::leaks_given;
 pub use leaks::{Leak, groups, leak_findings, leaks};
 pub use map::{MappedSegment, SegmentMap, Stretch};

@@ -4,6 +4,7 @@ mod census;
 mod excuses;
 mod generated;
 mod growth;
+mod inspecting;
 #[path = "../common/job.rs"]
 mod job;
 mod ranking;

@@ -30,7 +30,8 @@ fn locate(stacks: &mut Stacks) -> Option<SiteKey> {
     (!inner.any(|(function, _)| function.file.starts_with("<frozen importlib"))).then_some(key)
 }
 
-/// Calls `work` in a copy of the job, and returns its bytes, of which there may be `room`.
+/// Calls `work` in a copy of the job, and returns its bytes, of which there may be `room`. An
+/// error's text is a clause that says why there are none.
 #[pyfunction]
 pub fn in_copy(py: Python<'_>, work: Py<PyAny>, room: u32) -> PyResult<Vec<u8>> {
     let result = match search::call(py, work.clone_ref(py), room)? {
@@ -38,7 +39,7 @@ pub fn in_copy(py: Python<'_>, work: Py<PyAny>, room: u32) -> PyResult<Vec<u8>> 
         Err(Fault::Stuck) => search::call(py, work, room)?,
         result => result,
     };
-    result.map_err(|why| Error::new_err(format!("no_leaks cannot judge this block, since {why}")))
+    result.map_err(|why| Error::new_err(why.to_string()))
 }
 
 /// Parses the claim that Python gives by name for each block's address.

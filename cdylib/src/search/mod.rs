@@ -202,6 +202,8 @@ pub fn search_now(py: Python<'_>, subject: Subject, find: Py<PyAny>) -> PyResult
 
 /// Calls `work` in a copy, and returns the bytes that it returns, of which there may be `room`.
 pub fn call(py: Python<'_>, work: Py<PyAny>, room: u32) -> PyResult<Result<Vec<u8>, Fault>> {
+    // On PyTorch's own allocator, nothing has called `start`.
+    gil::locate(py)?;
     let ticket = Ticket::issue(&mut lock(&SEARCHES), false);
     let work = move |py: Python<'_>, _: Devices<'_>, mailbox: &Mailbox| {
         mailbox.post(work.bind(py).call0()?.extract()?);

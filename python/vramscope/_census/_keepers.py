@@ -82,18 +82,29 @@ def _chain(error: object) -> list[object]:
     return list(errors.values())
 
 
-def _finished_frames(heap: Heap, running: Running) -> Iterator[tuple[Candidate, FrameType]]:
+def current_errors(running: Running) -> list[tuple[str, object]]:
+    """The exceptions that are being handled, and those that last reached a shell, by kind."""
     handled: Any = sys._current_exceptions().get(running.thread)
     errors = [("handler", it) for it in _chain(handled[1] if type(handled) is tuple else handled)]
-    errors += [("shell", it) for it in _chain(vars(sys).get("last_value"))]
+    return errors + [("shell", it) for it in _chain(vars(sys).get("last_value"))]
+
+
+def frames_of(error: object) -> list[FrameType]:
+    """The frames that an exception's traceback keeps, innermost first."""
+    entry, frames = _traceback(error), list[FrameType]()
+    while entry is not None:
+        frames, entry = _running.stack(entry.tb_frame) + frames, entry.tb_next
+    return frames
+
+
+def _finished_frames(heap: Heap, running: Running) -> Iterator[tuple[Candidate, FrameType]]:
+    errors = current_errors(running)
     errors += [("exception", it) for it in heap.exceptions if _traceback(it) is not None]
     names = running.names() if errors else {}
     taken = set(map(id, running.everywhere))
     candidates: dict[tuple[str, ...], Candidate] = {}
     for kind, error in errors:
-        entry, frames = _traceback(error), list[FrameType]()
-        while entry is not None:
-            frames, entry = _running.stack(entry.tb_frame) + frames, entry.tb_next
+        frames = frames_of(error)
         name = names.get(id(error)) if kind == "exception" else None
         origin = _roots.function_place(frames[0].f_code) if frames and kind == "exception" else ""
         key = (kind, name.text, name.place) if name and name.is_users else (kind, "", origin)

@@ -5,6 +5,7 @@ import gc
 import inspect
 import sys
 import warnings
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -20,6 +21,14 @@ T = TypeVar("T")
 
 # The bytes in which a copy of the job returns claims: for each block, and for all the names.
 _ROOM_EACH, _ROOM_FOR_NAMES = 32, 1 << 20
+
+
+def _in_copy(work: Callable[[], T], room: int) -> T:
+    try:
+        return _search.in_copy(work, room)
+    except _native.Error as fault:
+        raise _native.Error(f"no_leaks cannot judge this block, since {fault}") from None
+
 
 _open: list["Watch"] = []
 
@@ -102,12 +111,12 @@ class Watch:
         blocks = {address: lines for lines, addresses in sites for address in addresses}
         room = _ROOM_EACH * len(blocks) + _ROOM_FOR_NAMES
         of_variables = functools.partial(_claims.of_variables, blocks, self.frame, own, result)
-        claims, shared = _search.in_copy(of_variables, room)
+        claims, shared = _in_copy(of_variables, room)
         if not verdict():
             return None
         gc.collect()
         if verdict():
-            claims |= _search.in_copy(lambda: _claims.of_training_state(set(blocks)), room)
+            claims |= _in_copy(lambda: _claims.of_training_state(set(blocks)), room)
         if verdict():
             # A variable of the block's is not the reason if something else holds its tensor too.
             hidden = {name: own[name] for name in shared}

@@ -43,12 +43,12 @@ def explore(walk: Walk, deadline: float) -> None:
 
 
 def _explore(walk: Walk, pool: list[object], reached_all: bool, deadline: float) -> None:
-    links = _link(pool, walk.seen, deadline)
+    links = link(pool, walk.seen, deadline)
     if links is None:
         walk.cut_short = True
         return
-    held = _held_from_outside(pool, links)
-    cycles = _garbage_cycles(links, held)
+    held = held_from_outside(pool, links)
+    cycles = garbage_cycles(links, held)
     # What an unfinished walk has left out would pass for having no variable.
     outside = [pool[index] for index in held] if reached_all else []
     orphans = [value for value in pool if _raw.is_a(value, _tensors.TENSOR)] if reached_all else []
@@ -93,7 +93,7 @@ def _newest(walk: Walk) -> list[object]:
 
 
 def _unreached(objects: list[object], seen: set[int]) -> list[object]:
-    """Those not seen, but for tuples and descriptors, which are many. `_link` adds the tuples that
+    """Those not seen, but for tuples and descriptors, which are many. `link` adds the tuples that
     matter."""
     skipped = map(_SKIPPED.__contains__, map(id, map(type, objects)))
     kept = list(compress(objects, map(not_, skipped)))
@@ -102,7 +102,7 @@ def _unreached(objects: list[object], seen: set[int]) -> list[object]:
     return pool
 
 
-def _link(pool: list[object], seen: set[int], deadline: float) -> list[list[int]] | None:
+def link(pool: list[object], seen: set[int], deadline: float) -> list[list[int]] | None:
     """Each object's references within the pool, which grows by the tuples they lead to."""
     positions = {id(value): index for index, value in enumerate(pool)}
     links: list[list[int]] = []
@@ -121,7 +121,8 @@ def _link(pool: list[object], seen: set[int], deadline: float) -> list[list[int]
     return links
 
 
-def _held_from_outside(pool: list[object], links: list[list[int]]) -> list[int]:
+def held_from_outside(pool: list[object], links: list[list[int]]) -> list[int]:
+    """Those with more references than `links` account for."""
     pool.append([])  # Shows how many references an object has when only the pool holds it.
     counts = list(map(sys.getrefcount, pool))
     pool.pop()
@@ -131,7 +132,7 @@ def _held_from_outside(pool: list[object], links: list[list[int]]) -> list[int]:
     return [index for index, left in enumerate(counts) if left > baseline]
 
 
-def _garbage_cycles(links: list[list[int]], held: list[int]) -> list[list[int]]:
+def garbage_cycles(links: list[list[int]], held: list[int]) -> list[list[int]]:
     """Cycles from which all the garbage can be reached."""
     done, pending = set(held), list(held)
     while pending:

@@ -58,9 +58,13 @@ def _author_of(cls: type) -> int | None:
     return USER if is_users(file) else LIBRARY
 
 
+def is_users_class(cls: Any) -> bool:
+    """Whether the class is the user's, or derives from one as those do that FSDP makes."""
+    return USER in map(_author_of, _raw.bases(cls))
+
+
 def is_users_object(value: object) -> bool:
-    """Whether its class is the user's, or derives from one as those do that FSDP makes."""
-    return USER in map(_author_of, _raw.bases(type(value)))
+    return is_users_class(type(value))
 
 
 def is_library_object(cls: type) -> bool:

@@ -17,6 +17,7 @@ from ._walk import Walk
 
 Words = tuple[str, str, str]
 
+IN_NO_VARIABLE = "in no variable (held by an unfinished expression, or by native code)"
 _READ_THE_STACK = "follow the tensor from the line that allocated it"
 NO_BLOCKS = ("unknown", "the site has no live blocks", _READ_THE_STACK)
 OUT_OF_BUDGET = ("unknown", "the search ran out of time or space", _READ_THE_STACK)
@@ -128,7 +129,7 @@ def found(walk: Walk, blame: Blame, samples: Sequence[Sample]) -> Words:
     if root.origin == UNNAMED:
         values, fork = values[1:], max(fork - 1, 0)
         name = f"<{_raw.class_name(type(values[0]))}>" if fork else ""
-        place = "in no variable (held by an unfinished expression, or by native code)"
+        place = IN_NO_VARIABLE
     if blame.calls > 1:
         place += f", in each of {blame.calls:,} unfinished calls"
     rest, depth = "", fork

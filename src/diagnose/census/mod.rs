@@ -24,7 +24,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 const MAX_MODULES: usize = 12;
-const MAX_TENSORS: usize = 12;
+pub(super) const MAX_TENSORS: usize = 12;
 
 /// Why a live byte is alive.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -167,14 +167,20 @@ impl Census {
                 *modules.entry(module).or_default().entry(part.role).or_default() += part.bytes;
             }
         }
-        let module =
-            |(name, roles): (_, Roles)| ModuleShare { name, bytes: roles.values().sum(), roles };
-        let mut modules = Vec::from_iter(modules.into_iter().map(module));
-        modules.sort_by(|a, b| (b.bytes, &a.name).cmp(&(a.bytes, &b.name)));
-        modules.truncate(MAX_MODULES);
+        let modules = largest_modules(modules);
         let tensors = inventory.map(|it| tensors(parts, it, tracker)).unwrap_or_default();
         Self { at_error: false, searched: inventory.is_some(), roles, modules, tensors }
     }
+}
+
+/// The modules that have the most, largest first.
+pub(super) fn largest_modules(modules: FxHashMap<String, Roles>) -> Vec<ModuleShare> {
+    let module =
+        |(name, roles): (_, Roles)| ModuleShare { name, bytes: roles.values().sum(), roles };
+    let mut modules = Vec::from_iter(modules.into_iter().map(module));
+    modules.sort_by(|a, b| (b.bytes, &a.name).cmp(&(a.bytes, &b.name)));
+    modules.truncate(MAX_MODULES);
+    modules
 }
 
 /// The innermost `forward` of a stack that is not one of PyTorch's layers, or else that layer's.

@@ -89,7 +89,7 @@ fn of_keeper(scene: &Scene, keeper: &Keeper) -> Proposal {
             HolderKind::Traceback,
             "the traceback of sys.last_value, the last exception that the shell showed".into(),
             format!("{bytes} of the card is kept by the traceback of an earlier cell."),
-            "After a cell fails or is interrupted, run traceback.clear_frames(sys.last_traceback) and gc.collect().".into(),
+            "After a cell fails or is interrupted, replace sys.last_traceback by running 1 / 0 in a cell of its own, and then call gc.collect().".into(),
         ),
         KeeperKind::Exception => {
             let name = keeper.names.first().map(|it| it.trim_end_matches("[...]"));

@@ -4,6 +4,7 @@
 //! A report may come from a damaged file, so nothing here trusts its numbers or its indices.
 
 pub mod census;
+pub mod inspection;
 pub mod places;
 pub mod sites;
 

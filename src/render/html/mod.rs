@@ -9,11 +9,14 @@ mod device;
 mod errors;
 mod flame;
 mod growth;
+mod inspection;
 mod markup;
 mod parts;
 mod segments;
 mod timeline;
 mod verdict;
+
+pub use inspection::inspection;
 
 use crate::report::Report;
 use detail::Detail;

@@ -6,6 +6,7 @@ mod answer;
 mod chart;
 mod details;
 mod diff;
+mod inspection;
 mod ranks;
 mod sheet;
 mod top;
@@ -13,6 +14,7 @@ mod view;
 pub mod wide;
 
 pub use diff::{Change, ChangeKind, Diff};
+pub use inspection::inspection;
 pub use ranks::{Group, Ranks, Reason};
 pub use sheet::{Sheet, Style, WIDTH, portable_json, printable};
 pub use view::View;

@@ -255,6 +255,12 @@ impl Sheet {
         self.lines(label, lines);
     }
 
+    /// Appends a line of code, which runs past the margin instead of being wrapped.
+    pub(super) fn code_row(&mut self, label: &str, code: &str) {
+        self.paint(Colour::Strong, &self.label(label));
+        self.text += &format!("{}\n", printable(code, self.style));
+    }
+
     /// Appends a row in which a long word runs past the margin instead of being broken.
     pub(super) fn unbroken_row(&mut self, label: &str, text: &str) {
         let lines = wrap(text, Options::new(ROOM).break_words(false), self.style);
