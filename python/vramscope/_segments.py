@@ -6,6 +6,7 @@
 import contextlib
 import inspect
 import json
+import os
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ Json = dict[str, Any]
 
 def pools(is_ours: bool) -> list[Json]:
     """This starts CUDA on no device."""
+    if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") == "1" and torch.cuda.is_initialized():
+        raise Error("no blocks are listed under PYTORCH_NO_CUDA_MEMORY_CACHING=1")
     if is_ours:
         return list(json.loads(_native.pool_states()))
     return _from_pytorch() if torch.cuda.is_initialized() else []

@@ -63,6 +63,15 @@ fn a_remedy_drops_all_that_shares_the_bytes_and_nothing_that_adds_little() {
 }
 
 #[test]
+fn a_small_holder_gets_no_credit_for_its_companions() {
+    let owners = [("variable", "total"), ("variable", "batch")];
+    let mut observations = observed(&owners, &[(600, &[0], false), (16, &[0, 1], false)]);
+    observations["heap"]["claims"][1]["owners"][0][1] = json!(false);
+    let expected = [(Some(600), "del total"), (Some(616), "del batch, total")];
+    assert_eq!(gains(&concluded(observations)), expected);
+}
+
+#[test]
 fn pinned_bytes_are_never_counted_as_freed() {
     let blocks: [(_, &[_], _); 2] = [(300, &[0], true), (200, &[0], false)];
     let inspection = concluded(observed(&[("variable", "data")], &blocks));

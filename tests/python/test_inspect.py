@@ -39,6 +39,7 @@ def first(seen, name, part):
         ("many_tensors", "rows, a list of 25,000 tensors", "python", "release", 97),
         ("outputs", "Out[1]", "python", "release", 220),
         ("last_traceback", "the traceback of the last exception", "traceback", "release", 300),
+        ("interrupted", "the traceback of the last exception", "traceback", "release", 128),
         ("garbage", "garbage, mostly a reference cycle through a Trial", "cycle", "collect", 200),
         ("trained", "model, a Sequential", "python", "release", 64),
         ("everything_shares_the_model", "model, a Sequential", "python", "release", 64),
@@ -81,8 +82,9 @@ def test_no_gain_is_promised_for_what_a_library_keeps_too(seen):
         assert "CACHE" in remedy["text"]
 
 
-def test_an_attribute_is_named_before_its_model_is_dropped(seen):
+def test_an_attribute_or_a_cache_is_cleared_before_its_owner_is_dropped(seen):
     assert first(seen, "model_attribute", "remedies")["text"].startswith("For model.seen, ")
+    assert "cache_clear()" in first(seen, "memoised", "remedies")["text"]
 
 
 def test_the_cache_is_told_from_gaps(seen):

@@ -83,8 +83,8 @@ def _outputs(shell: object) -> Iterator[Owner]:
 
 
 def variables() -> Iterator[tuple[str, str, object]]:
-    """The place, the name and the value of each variable of the user's. Those that can be dropped at
-    the prompt, or in the script's own code, have no place."""
+    """The place, the name and the value of each variable of the user's. Those that can be dropped
+    at the prompt, or in the script's own code, have no place."""
     shell = _shell()
     hidden = _table(shell, "user_ns_hidden")
     main = _table(shell, "user_ns") or vars(sys.modules["__main__"])
@@ -194,6 +194,8 @@ def _claims(
     owners.append(Owner("garbage", "", "", "", []))
     roots.append([at for cycle in cycles for at in cycle])
 
+    # This comes first, since following a tensor's links gives new objects to others.
+    of_libraries = _libraries_tensors(index)
     # Only the objects that lead to a block are followed for each owner.
     referrers: list[list[int]] = [[] for _ in pool]
     for source, targets in enumerate(links):
@@ -208,7 +210,7 @@ def _claims(
         return _addresses([pool[at] for at in reached & tensors] + others, Graphs()) | direct
 
     claims = defaultdict(list)
-    pinned = kept_by(outside, leading - frames, _libraries_tensors(index))
+    pinned = kept_by(outside, leading - frames, of_libraries)
     for number, starts in enumerate(roots):
         for address, is_direct in kept_by(starts, leading, []).items():
             claims[address].append((number, is_direct))

@@ -12,7 +12,6 @@ from .._holders import _tensors, _wording
 from . import _labels, _models, _owners
 from ._blocks import Block, Blocks
 from ._heap import Heap
-from ._owners import Claim
 from ._running import Running
 
 Json = dict[str, Any]
@@ -43,7 +42,9 @@ def observe(pools: Sequence[Json], thread: int) -> Json:
     for address in sorted(blocks, key=lambda it: -blocks[it].size):
         block, claim = blocks[address], claims[address]
         magnitude = block.size.bit_length() if claim.is_pinned else 0
-        alike[claim, block.role is None, block.site * claim.is_pinned, magnitude].append(address)
+        is_garbage = [owners[at].kind for at, _ in claim.owners] == ["garbage"]
+        is_asked = block.role is None or is_garbage
+        alike[claim, is_asked, block.site * claim.is_pinned, magnitude].append(address)
     found = _search(alike, blocks)
 
     groups: dict[tuple[Any, ...], Json] = {}
@@ -96,14 +97,10 @@ def _facts(block: Block) -> tuple[bool, Json | None]:
 def _search(
     alike: Mapping[tuple[Any, ...], list[int]], blocks: Blocks
 ) -> dict[tuple[Any, ...], _holders.Holder]:
-    """Holders for the largest sets of blocks that are pinned, or that have no role."""
-    found = {}
+    """Holders for the largest sets of blocks that are pinned, are garbage or have no role."""
+    found: dict[tuple[Any, ...], _holders.Holder] = {}
     for is_pinned in (False, True):
-
-        def is_wanted(claim: Claim, has_no_role: bool, is_pinned: bool = is_pinned) -> bool:
-            return claim.is_pinned == is_pinned and (is_pinned or has_no_role)
-
-        keys = [key for key in alike if is_wanted(*key[:2])]
+        keys = [key for key in alike if key[0].is_pinned == is_pinned and (is_pinned or key[1])]
         keys.sort(key=lambda key: -sum(blocks[it].size for it in alike[key]))
         groups = [
             _holders.Group(alike[key][:_MAX_ADDRESSES], False) for key in keys[:_MAX_SEARCHED]

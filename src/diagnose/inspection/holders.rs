@@ -8,6 +8,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 /// Another owner is named beside a holder if it reaches one part in this many of its bytes.
 const SHARED: u64 = 4;
+/// How a search's path begins if the blocks are a memoised function's results.
+pub(super) const CACHE_OF: &str = "the cache of ";
 
 /// One holder's part of a device's live bytes. No byte has two holders.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -148,11 +150,13 @@ pub(super) fn main_finding(parts: &[Part]) -> Option<Holder> {
     loose().filter_map(Part::found).find(|it| it.path == *path)
 }
 
-/// Whether a search's path leads from the variable `name` into one of its attributes or items.
+/// Whether a search's path leads from the variable `name` into one of its attributes or items, or
+/// into its cache.
 pub(super) fn leads_into(holder: &Holder, name: &str) -> bool {
     let path = holder.path.trim_start_matches("the autograd graph of ");
     let rest = path.trim_start_matches("the traceback of ").strip_prefix(name);
     rest.is_some_and(|rest| rest.starts_with(['.', '[']))
+        || path.strip_prefix(CACHE_OF).is_some_and(|it| it.split(',').next() == Some(name))
 }
 
 fn words_for(owner: &Owner, parts: &[Part]) -> (HolderKind, String) {

@@ -2,7 +2,7 @@
 //! enough, and nothing shows that the user is done with a variable, so those edits say "if".
 
 use super::Memory;
-use super::holders::{Key, Part, bytes_of, leads_into, main_finding, pin};
+use super::holders::{CACHE_OF, Key, Part, bytes_of, leads_into, main_finding, pin};
 use super::observed::{Heap, Owner, OwnerKind};
 use crate::diagnose::remedy::of_holder;
 use crate::diagnose::{Holder, Remedy, RemedyKind, TensorRole};
@@ -96,9 +96,12 @@ impl Device<'_> {
             };
             let more = BTreeSet::from_iter(parts.iter().map(with));
             let more = more.into_iter().filter(|it| self.variables(it).len() <= MAX_NAMES);
-            let now = freed(parts, &best);
-            match more.max_by_key(|it| (freed(parts, it), Reverse(it.len()))) {
-                Some(more) if freed(parts, &more) > now + now / WORTH_ADDING => best = more,
+            let more = Vec::from_iter(more.map(|it| (freed(parts, &it), it)));
+            let most = more.iter().map(|it| it.0).max().unwrap_or(0);
+            let is_near = |bytes: u64| bytes + bytes / WORTH_ADDING >= most;
+            let fewest = more.into_iter().filter(|it| is_near(it.0)).min_by_key(|it| it.1.len());
+            match fewest {
+                Some((_, more)) if !is_near(freed(parts, &best)) => best = more,
                 _ => return best,
             }
         }
@@ -141,9 +144,8 @@ impl Device<'_> {
             return Some((garbage, Offer(Price::Nothing, collected, cure)));
         }
         let dropped = self.companions(holder, parts);
-        if freed(parts, &dropped) == 0 {
-            return None;
-        }
+        // It is ranked by these bytes, or a small holder would get the credit for its companions'.
+        let own = Some(freed(parts, &dropped)).filter(|&bytes| bytes > 0)?;
         let (bytes, (steps, cells)) =
             (freed(self.parts, &dropped) - collected, self.steps(holder, &dropped));
         let is_graph = 2 * bytes_of(parts.iter().filter(|it| it.is_in_graph())) > bytes_of(parts);
@@ -176,7 +178,7 @@ impl Device<'_> {
             Some(_) => Price::Model,
         };
         let cure = Cure { cells, ..cure(kind, text, Some(bytes), &[]) };
-        Some((dropped, Offer(price, bytes, cure)))
+        Some((dropped, Offer(price, own, cure)))
     }
 }
 
@@ -203,8 +205,10 @@ fn short_of_release(owner: &Owner, parts: &[Part], live: u64) -> Vec<Offer> {
     let of_role = |role| bytes_of(parts.iter().filter(|it| it.role == role));
     let (name, is_model, mut offers) = (&owner.name, owner.kind == OwnerKind::Model, Vec::new());
     let inner = main_finding(parts).filter(|it| leads_into(it, name));
-    // A library's advice is whole sentences.
-    let inner = inner.filter(|it| is_model || !it.advice.starts_with(char::is_lowercase));
+    // Such variables are worth keeping. A library's advice is whole sentences.
+    let inner = inner.filter(|it| {
+        is_model || it.path.starts_with(CACHE_OF) || !it.advice.starts_with(char::is_lowercase)
+    });
     offers.extend(inner.map(|it| advice(&it, bytes_of(parts))));
     if let Some(pin) = pin(parts) {
         let bytes = bytes_of(parts.iter().filter(|it| it.claim.is_pinned));
@@ -281,17 +285,18 @@ pub(super) fn cures(
     holders: &[Vec<Part>],
 ) -> Vec<Cure> {
     let (device, mut seen) = (Device { heap, parts }, BTreeSet::new());
-    let mut offers = beyond_tensors(memory);
+    // The host driver has no card, and `torch.cuda` does not reach its cache.
+    let mut offers = memory.total.map(|_| beyond_tensors(memory)).unwrap_or_default();
     for held in holders {
         match held[0].key {
             Key::Owner(at) => {
+                if heap.owners[at].kind.is_variable() {
+                    offers.extend(short_of_release(&heap.owners[at], held, memory.live));
+                }
                 let release = device.release(at, held);
                 offers.extend(
                     release.and_then(|(dropped, offer)| seen.insert(dropped).then_some(offer)),
                 );
-                if heap.owners[at].kind.is_variable() {
-                    offers.extend(short_of_release(&heap.owners[at], held, memory.live));
-                }
             }
             Key::Found(_) => {
                 let found = held[0].found().filter(Holder::is_known);

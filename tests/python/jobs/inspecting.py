@@ -1,4 +1,4 @@
-"""Notebooks that have filled a card. Each is inspected, and then its first remedy is carried out."""
+"""Notebooks that have filled a card. Each is inspected, and its first remedy is carried out."""
 
 import contextlib
 import gc
@@ -8,10 +8,9 @@ import os
 import sys
 
 import torch
+from forking import DEVICE, MIB, Scenarios, block, run_each
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
-
-from forking import DEVICE, MIB, Scenarios, block, run_each
 
 MODEL = """
 model = torch.nn.Sequential(*[torch.nn.Linear(2048, 2048, bias=False) for _ in range(4)]).to(DEVICE)
@@ -35,6 +34,12 @@ def wrapped(*arguments):
     except MemoryError as error:
         raise RuntimeError from error
 """
+INTERRUPTED = """
+def train():
+    layer = torch.nn.Linear(4096, 4096, bias=False).to(DEVICE)
+    layer(torch.ones(8, 4096, device=DEVICE)).sum().backward()
+    raise KeyboardInterrupt
+"""
 CYCLE = """
 class Trial:
     def __init__(self, *kept):
@@ -46,21 +51,19 @@ NOTEBOOKS = {
     "outputs": ["block(100)", "block(60)", "block(40)", "block(20)", "kept = block(24)"],
     "last_traceback": [FAIL, "kept = block(24)", "wrapped()"],
     "garbage": [CYCLE, "Trial(block(200));", "kept = block(24)"],
+    "interrupted": [INTERRUPTED, "train()"],
     "trained": [MODEL, TRAIN],
     "everything_shares_the_model": [
-        MODEL,
-        CYCLE,
-        FAIL.replace("300", "0"),
-        "model",
-        "Trial(model);",
-    ]
-    + ["first = model[0]", "wrapped(model)"],
+        *(MODEL, CYCLE, FAIL.replace("300", "0")),
+        *("model", "Trial(model);", "first = model[0]", "wrapped(model)"),
+    ],
     "graph": [
         MODEL,
         "out = model(torch.ones(8192, 2048, device=DEVICE))\nloss = out.square().sum()",
     ],
     "views": ["data = block(200)\nhead, storage = data[:8], data.untyped_storage()"],
     "model_attribute": [MODEL, "model.seen = [block(40) for _ in range(5)]"],
+    "memoised": ["import functools\nmask = functools.cache(block)\nmask(90), mask(80);"],
     "library_only": ["import json\njson.CACHE = [block(40) for _ in range(5)]"],
     "library_too": ["import json\njson.CACHE = data = [block(40) for _ in range(5)]"],
     "cache": ["kept = block(24)\nblock(400);"],
