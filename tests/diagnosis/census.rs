@@ -160,3 +160,23 @@ fn a_peak_is_asked_for_until_a_copy_is_taken_and_then_only_if_it_rises() {
     assert_eq!(asked, [3, 4, 22]);
     assert!(!trained(GIB, 30).device.take_peak());
 }
+
+#[test]
+fn evaluation_in_the_log_does_not_change_the_estimate() {
+    // This optimizer allocates nothing, so the log stays open beyond the training steps.
+    let estimate = |evaluations| {
+        let mut job = Job::new(GIB);
+        for step in 0..10 + evaluations {
+            let kept = job.device.allocate(8 * ROW, 0, &Forward(8)).unwrap().address;
+            if step < 10 {
+                let passing = job.try_on(0, At(30, Role::Backward), 8 * ROW).unwrap();
+                job.free([passing]);
+            }
+            job.free([kept]);
+            job.device.signal(&vramscope::track::Signal::Step);
+        }
+        job.report().devices[0].fit.as_ref().unwrap().largest_batch
+    };
+    assert!(estimate(0) > 500);
+    assert_eq!(estimate(30), estimate(0));
+}

@@ -33,11 +33,12 @@ pub(super) struct Workload {
 }
 
 impl Workload {
-    /// The log's whole steps, of which those of the same kind as `main` are given the batch size
-    /// that is tried. The last is run again, twice if it is the only one, since a job's first step
-    /// finds no optimizer state.
+    /// The log's steps up to the last of the same kind as `main`. Those of that kind are given the
+    /// batch size that is tried. The last is run again, twice if it is the only one, since a job's
+    /// first step finds no optimizer state.
     pub fn new(tracker: &Tracker, main: &LoggedStep) -> Option<Self> {
         let steps = tracker.log().steps();
+        let steps = &steps[..=steps.iter().rposition(|step| step.training == main.training)?];
         let (last, earlier) = steps.split_last()?;
         let events = &tracker.log().events()[..last.end];
         let traits = |at: usize| tracker.stacks().traits(events[at].site);
