@@ -40,6 +40,9 @@ fn backends(value: &str) -> Vec<String> {
     items.filter(|(key, _)| key == "backend").map(|(_, name)| name.to_lowercase()).collect()
 }
 
+/// The most edits by which a misspelling of the backend's name differs from it.
+const MAX_SLIPS: usize = 2;
+
 /// The settings, or `None` if the environment does not ask for vramscope.
 ///
 /// `at_start` holds the values of [`VARIABLES`] when Python started. Libraries overwrite them, and
@@ -62,6 +65,11 @@ pub fn choose(
         });
         let wants_ours = |value: &str| names_ours(value) && other_backend(value).is_none();
         if asked.is_some() || is_unchanged && current.iter().any(|(_, value)| wants_ours(value)) {
+            if strsim::levenshtein(&other, BACKEND) <= MAX_SLIPS {
+                return Err(SettingsError(format!(
+                    "`backend:{other}` is not a backend; did you mean `backend:{BACKEND}`?"
+                )));
+            }
             return Err(SettingsError(format!(
                 "both vramscope and backend:{other} are asked for; remove backend:{other} from {}",
                 VARIABLES.join(" and ")

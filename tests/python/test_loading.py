@@ -153,6 +153,7 @@ GUARDED = "try: import torch\nexcept Exception: pass\nprint('went on')"
         ),
         ("max_split_size_mb:1GB", {}, "a whole number of MiB"),
         ("", {"PYTORCH_ALLOC_CONF": "backend:native"}, "remove backend:native"),
+        ("", {"PYTORCH_ALLOC_CONF": "backend:vramscpe"}, "did you mean `backend:vramscope`"),
         ("", {"CXX": "", "PATH": "/nowhere"}, "no C++ compiler is found"),
         ("", {"CXX": "/nowhere/c++"}, "named by CXX, is not found"),
         ("", {"CXX": "false"}, "name a C++20 compiler"),
