@@ -49,7 +49,7 @@
 //! # Ok::<(), vramscope::device::DeviceError>(())
 //! ```
 //!
-//! `docs/architecture.md` describes the layers, and `docs/glossary.md` the words.
+//! `docs/internals/architecture.md` describes the layers, and `glossary.md` beside it the words.
 #![deny(missing_docs, unsafe_code)]
 
 // The layers, lowest first. Each imports only those above it in this list.

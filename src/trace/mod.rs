@@ -1,7 +1,8 @@
 //! The trace file: recording what a job asks of one device's pool, and reading it back.
 //!
-//! A [`Recorder`] writes a file in the format of `docs/traces.md`. [`read`] turns that, or the text
-//! format, into a [`Trace`]: a checked list of operations that any allocator can perform.
+//! A [`Recorder`] writes a file in the format of `docs/internals/trace-format.md`. [`read`] turns
+//! that, or the text format, into a [`Trace`]: a checked list of operations that any allocator can
+//! perform.
 #![forbid(unsafe_code)]
 
 mod builder;

@@ -111,7 +111,7 @@ fn every_way_to_spell_an_import_is_seen() {
 
 #[test]
 fn the_architecture_page_lists_the_layers_in_their_order() {
-    let page = read("docs/architecture.md");
+    let page = read("docs/internals/architecture.md");
     for folder in ["src", "cdylib/src"] {
         let rows = page.lines().filter_map(|row| row.strip_prefix(&format!("| `{folder}/")));
         let listed = Vec::from_iter(rows.map(|row| row.split(['/', '.']).next().unwrap()));

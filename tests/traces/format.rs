@@ -22,7 +22,7 @@ pub fn all_of(mut source: impl Read) -> Vec<u8> {
     bytes
 }
 
-/// A chunk as docs/traces.md describes it.
+/// A chunk as docs/internals/trace-format.md describes it.
 fn chunk(kind: &[u8; 4], contents: &[u8]) -> Vec<u8> {
     let packed = all_of(DeflateEncoder::new(contents, Compression::fast()));
     let mut sum = flate2::Crc::new();
