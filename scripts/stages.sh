@@ -16,8 +16,8 @@ follow() {
       printf '  %5s  still working\n' "$(clock)"
       continue
     fi
-    # uv ends with a line for each package that it has installed.
-    [[ -z $line || $line = ' + '* ]] || printf '  %5s  %s\n' "$(clock)" "$line"
+    # uv ends with a line for each package that it has installed or replaced.
+    [[ -z $line || $line = ' '[-+~]' '* ]] || printf '  %5s  %s\n' "$(clock)" "$line"
     [ "$status" -eq 0 ] || return 0
     line=''
   done

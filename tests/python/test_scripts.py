@@ -52,4 +52,4 @@ def test_setup_alone_prints_only_its_titles(script):
 def test_a_stage_that_fails_shows_why_and_ends_the_script(script, name):
     done = script(name, FAIL="1")
     assert (done.returncode, done.stdout) == (1, "")
-    assert re.search(r"Compiling libc\nThis failed: Building vramscope.*\n$", done.stderr)
+    assert re.search(r"Compiling libc\nThis failed: Building vramscope\n$", done.stderr)
