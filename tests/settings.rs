@@ -1,7 +1,7 @@
 //! Settings as people type them.
 
 use proptest::prelude::*;
-use vramscope::settings::{RankHints, RescueMode, Settings, quote, ranks_on_host};
+use vramscope::settings::{RankHints, RescueMode, Settings, anchored, quote, ranks_on_host};
 use vramscope::units::MIB;
 
 fn read(text: &str) -> Result<Settings, String> {
@@ -51,6 +51,9 @@ fn a_mistake_is_named_with_its_cure() {
         ("report_dir:", "the path of a folder"),
         ("report_dir:s3://bucket/runs", "not a URL"),
         ("report_dir:'gs:/bucket'", "not a URL"),
+        ("metrics_file:", "the path of a file"),
+        ("metrics_file:True", "such as job.prom"),
+        ("metrics_file:s3://bucket/job.prom", "not a URL"),
         ("call_itself:cudaMallocAsync", "vramscope or native"),
     ] {
         let error = read(text).unwrap_err();
@@ -97,6 +100,22 @@ fn children_inherit_the_holders_and_the_name() {
     let settings = read("holders: false,call_itself:Native").unwrap();
     assert!(read("").unwrap().holders && !settings.holders && settings.for_pytorch().is_empty());
     assert_eq!(read(&settings.for_children()), Ok(settings));
+}
+
+#[test]
+fn the_metrics_file_is_anchored_reaches_children_and_can_be_switched_off() {
+    let (here, home) = (std::env::current_dir().unwrap(), std::env::home_dir().unwrap());
+    for (text, expected) in [
+        ("'a, b/Job.prom'", here.join("a, b/Job.prom")),
+        ("./out/", here.join("out/")),
+        ("~/out/", home.join("out/")),
+    ] {
+        let settings = anchored(read(&format!("Metrics_File: {text}")).unwrap()).unwrap();
+        let child = read(&settings.for_children()).unwrap();
+        assert_eq!(child.metrics_file.as_ref().unwrap().as_os_str(), expected.as_os_str());
+        assert_eq!(child.for_pytorch(), "");
+        assert_eq!(child.with("metrics_file:False").unwrap().metrics_file, None);
+    }
 }
 
 #[test]

@@ -12,6 +12,7 @@ from ._c_api import include_dir, library_path, pluggable_allocator
 from ._guard import Guard, LeakError, no_leaks
 from ._install import install
 from ._marks import epoch, phase, step
+from ._metrics import metrics
 from ._native import Error
 from ._pressure import Pressure, on_pressure
 from ._report import (
@@ -55,6 +56,7 @@ __all__ = [
     "include_dir",
     "install",
     "library_path",
+    "metrics",
     "no_leaks",
     "on_pressure",
     "phase",

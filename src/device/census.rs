@@ -132,6 +132,7 @@ impl Device {
             let failure = match occasion {
                 Occasion::Peak => {
                     watch.peak.inventory = Some(Arc::new(inventory));
+                    watch.gauges.tally = Default::default();
                     None
                 }
                 Occasion::Error(episode) => errors.set_inventory(episode, inventory),

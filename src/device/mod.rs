@@ -8,6 +8,7 @@ mod census;
 mod clues;
 mod errors;
 mod message;
+mod metrics;
 mod pressure;
 mod recording;
 mod rescuing;
@@ -20,6 +21,7 @@ pub use crate::compat::device::*;
 pub use census::{Blocks, Occasion};
 pub use errors::Errors;
 pub(crate) use errors::card_at;
+pub use metrics::{METRICS, Metric, Metrics};
 pub use rescuing::Shortage;
 pub use suspects::Suspect;
 pub(crate) use watch::SEARCHED_SITES;
@@ -135,6 +137,12 @@ impl History {
             let emptied = |card: Card| Card { free: card.free.saturating_add(reserved), ..card };
             self.card_without_pool = pool.card().ok().map(emptied);
         }
+    }
+
+    /// The card now, if what lies outside the allocator is as it was when the map was drawn.
+    pub(crate) fn card_as_last_seen(&self, pool: &Pool) -> Option<Card> {
+        let card = self.card_without_pool?;
+        Some(Card { free: card.free.saturating_sub(pool.reserved_on_card()), ..card })
     }
 }
 

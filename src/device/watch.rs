@@ -5,6 +5,7 @@
 
 use super::DeviceName;
 use super::census::PeakWatch;
+use super::metrics::Gauges;
 use crate::diagnose::{self, CardLedger, Finding, Holder, Holders, Leak};
 use crate::pool::Pool;
 use crate::rescue::{Pressures, Reason, Rescues, Steadiness};
@@ -89,6 +90,7 @@ pub struct Watch {
     pub(super) steadiness: Steadiness,
     pub(crate) rescues: Rescues,
     pub(super) pressures: Pressures,
+    pub(super) gauges: Gauges,
 }
 
 impl Watch {
@@ -158,6 +160,7 @@ impl Watch {
         }
         (self.looked_at, self.records_seen) = (now, records);
         let leaks = diagnose::leaks(tracker);
+        self.gauges.set_leaks(&leaks);
         self.follow_up(name, &leaks, tracker);
         if std::mem::replace(&mut self.saw_leaks, !leaks.is_empty()) != self.saw_leaks {
             self.announce(News::Plain);

@@ -22,6 +22,7 @@ mod spike;
 mod stack;
 mod survey;
 mod survivors;
+mod tally;
 mod working;
 
 #[cfg(not(test))]
@@ -45,4 +46,5 @@ pub use spike::spike_finding;
 pub use stack::{Line, Stack};
 pub(crate) use survey::Survey;
 pub use survivors::survivors;
+pub(crate) use tally::{ROLES, Tally};
 pub(crate) use working::growing_inputs;

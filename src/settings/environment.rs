@@ -1,6 +1,7 @@
 //! Deciding from the environment whether vramscope runs, and with which settings.
 
 use super::{BACKEND, Settings, SettingsError};
+use std::path::{Path, PathBuf};
 
 /// The environment variables that hold the settings. The later wins where both set a key.
 pub const VARIABLES: [&str; 2] = ["PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"];
@@ -123,18 +124,23 @@ pub fn for_library() -> Result<Settings, SettingsError> {
     Ok(chosen)
 }
 
-/// Makes `report_dir` absolute and expands a leading `~`, since jobs change their working directory
-/// later.
+/// Makes `report_dir` and `metrics_file` absolute and expands a leading `~`, since jobs change
+/// their working directory later.
 pub fn anchored(mut settings: Settings) -> Result<Settings, SettingsError> {
-    let folder = &settings.report_dir;
-    let at_home =
-        folder.strip_prefix("~").ok().zip(std::env::home_dir()).map(|(rest, home)| home.join(rest));
-    settings.report_dir =
-        std::path::absolute(at_home.as_ref().unwrap_or(folder)).map_err(|error| {
-            SettingsError(format!(
-                "report_dir {} cannot be located: {error}; give an absolute path",
-                folder.display()
-            ))
-        })?;
+    settings.report_dir = absolute("report_dir", &settings.report_dir)?;
+    if let Some(path) = &mut settings.metrics_file {
+        *path = absolute("metrics_file", path)?;
+    }
     Ok(settings)
+}
+
+/// A trailing slash is kept, since it says that a folder is meant.
+fn absolute(key: &str, path: &Path) -> Result<PathBuf, SettingsError> {
+    let rest = path.to_str().and_then(|it| it.strip_prefix("~/").or((it == "~").then_some("")));
+    let at_home = |(rest, home): (&str, PathBuf)| home.join(rest.trim_start_matches('/'));
+    let expanded = rest.zip(std::env::home_dir()).map(at_home);
+    std::path::absolute(expanded.as_deref().unwrap_or(path)).map_err(|error| {
+        let shown = path.display();
+        SettingsError(format!("{key} {shown} cannot be located: {error}; give an absolute path"))
+    })
 }

@@ -28,13 +28,14 @@ use std::path::PathBuf;
 pub const BACKEND: &str = "vramscope";
 
 /// Keys that PyTorch does not know, and must not see.
-const OWN_KEYS: [&str; 11] = [
+const OWN_KEYS: [&str; 12] = [
     "backend",
     "call_itself",
     "report_dir",
     "driver",
     "host_capacity_mb",
     "holders",
+    "metrics_file",
     "native_stacks",
     "rescue",
     "spill_limit_mb",
@@ -116,6 +117,8 @@ pub struct Settings {
     pub host_capacity: Option<u64>,
     /// Whether a copy of the job is searched for what holds its memory.
     pub holders: bool,
+    /// The Prometheus text file in which the metrics are kept, or a folder for it.
+    pub metrics_file: Option<PathBuf>,
     /// Whether stacks have C++ frames as well as Python's.
     pub native_stacks: bool,
     /// When a request that would fail is rescued.
@@ -142,6 +145,7 @@ impl Default for Settings {
             driver: DriverChoice::Auto,
             host_capacity: None,
             holders: true,
+            metrics_file: None,
             native_stacks: false,
             rescue: RescueMode::Off,
             spill_limit: None,
@@ -220,6 +224,7 @@ impl Settings {
             }
             "host_capacity_mb" => self.host_capacity = Some(values::mebibytes(value, 2)?),
             "holders" => self.holders = values::flag(value)?,
+            "metrics_file" => self.metrics_file = values::optional_file(value)?,
             "native_stacks" => self.native_stacks = values::flag(value)?,
             "rescue" => {
                 self.rescue = match value.to_lowercase().as_str() {
@@ -300,6 +305,8 @@ impl Settings {
             self.host_capacity.map(|bytes| format!("host_capacity_mb:{}", bytes / MIB)),
             (self.backend_name == c"native").then(|| "call_itself:native".into()),
             (!self.holders).then(|| "holders:False".into()),
+            (self.metrics_file.as_ref())
+                .map(|path| format!("metrics_file:{}", quote(&path.to_string_lossy()))),
             self.native_stacks.then(|| "native_stacks:True".into()),
             (self.rescue == RescueMode::Steady).then(|| "rescue:True".into()),
             (self.rescue == RescueMode::Always).then(|| "rescue:always".into()),

@@ -2,6 +2,7 @@
 
 use crate::pool::ROUNDING_INTERVALS;
 use crate::units::MIB;
+use std::path::PathBuf;
 
 /// Parses `True` or `False`, in any letter case.
 pub(super) fn flag(value: &str) -> Result<bool, String> {
@@ -73,18 +74,33 @@ pub(super) fn divisions(value: &str) -> Result<[u64; ROUNDING_INTERVALS], String
     Ok(divisions)
 }
 
+/// The path of a folder.
+pub(super) fn folder(value: &str) -> Result<PathBuf, String> {
+    path(value, "the path of a folder")
+}
+
+/// The path of a file, or `False` for none. `None` is what `install` makes of Python's.
+pub(super) fn optional_file(value: &str) -> Result<Option<PathBuf>, String> {
+    const EXPECTED: &str = "the path of a file, such as job.prom";
+    match value.to_lowercase().as_str() {
+        "false" | "none" => Ok(None),
+        "true" => Err(EXPECTED.into()),
+        _ => path(value, EXPECTED).map(Some),
+    }
+}
+
 /// A path in the file system. A URL would make a local folder called `s3:`, which nobody collects.
-pub(super) fn folder(value: &str) -> Result<std::path::PathBuf, String> {
+fn path(value: &str, expected: &str) -> Result<PathBuf, String> {
     let is_scheme = |name: &str| {
         name.starts_with(|c: char| c.is_ascii_alphabetic())
             && name.chars().all(|c| c.is_ascii_alphanumeric() || "+-.".contains(c))
     };
     // Python's `Path` turns `s3://` into `s3:/`.
     match value.split_once(":/") {
-        Some((scheme, _)) if is_scheme(scheme) => Err(
-            "the path of a folder, and not a URL. Write to a local or mounted folder, and copy that afterwards".into(),
-        ),
-        _ if value.is_empty() => Err("the path of a folder".into()),
+        Some((scheme, _)) if is_scheme(scheme) => Err(format!(
+            "{expected}, and not a URL. Write to a local or mounted folder, and copy that afterwards"
+        )),
+        _ if value.is_empty() => Err(expected.into()),
         _ => Ok(value.into()),
     }
 }

@@ -1,4 +1,5 @@
-//! The thread that keeps the report on disk recent, so that a job that is killed leaves one.
+//! The thread that keeps the report on disk recent, so that a job that is killed leaves one. It
+//! writes the metrics file too.
 //!
 //! It checks for changes at growing intervals, and writes at once when there is news. A token
 //! bucket limits the rate of those writes. The thread takes no signal and no GIL, and never calls

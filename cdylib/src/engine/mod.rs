@@ -7,6 +7,7 @@
 mod flusher;
 mod fork;
 pub mod host;
+pub mod metrics;
 mod owners;
 pub mod reentry;
 mod reporting;
@@ -24,7 +25,7 @@ use std::mem::discriminant;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError};
 use std::time::Instant;
-use vramscope::device::{Alerts, Device, DeviceName};
+use vramscope::device::{Alerts, Device, DeviceName, News};
 use vramscope::driver::cuda::{CudaDriver, Runtime};
 use vramscope::driver::host::HostDriver;
 use vramscope::driver::{Address, Counted, Driver};
@@ -42,6 +43,8 @@ struct Setup {
     notes: Vec<String>,
     /// The latest signal of each kind from before there were devices.
     early_signals: Vec<Signal>,
+    /// Each device's UUID, once a metrics file has needed them.
+    uuids: Vec<Option<String>>,
 }
 
 type MakeRuntime = fn() -> Option<Box<dyn Runtime>>;
@@ -84,7 +87,8 @@ pub fn configure(settings: Settings, run: String) {
     // The locale is read now, so that our own threads need not read the environment.
     Style::of_locale();
     let notices = settings.notices();
-    *lock(&SETUP) = Some(Setup { settings, run, notes: Vec::new(), early_signals: Vec::new() });
+    let (notes, early_signals, uuids) = Default::default();
+    *lock(&SETUP) = Some(Setup { settings, run, notes, early_signals, uuids });
     notices.into_iter().for_each(note);
 }
 
@@ -150,19 +154,29 @@ fn apply(
         }
     }
     let notices = new.notices();
+    let has_new_file = new.metrics_file != setup.settings.metrics_file;
     setup.settings = new;
+    metrics::identify(setup, each_device().map(|device| device.name));
     drop(guard);
     notices.into_iter().for_each(note);
+    if has_new_file && each_device().any(|device| device.is_used()) {
+        announce(News::Grave);
+    }
     Ok(())
 }
 
 /// Creates `cuda_devices` devices, or the host's if there is no count. Returns whether it did:
 /// later calls do nothing.
 pub fn start(cuda_devices: Option<u32>, tie_break: TieBreak) -> Result<bool, PoolError> {
-    let guard = lock(&SETUP);
+    let mut guard = lock(&SETUP);
     let setup =
-        guard.as_ref().ok_or_else(|| PoolError::Misuse("vramscope is not installed".into()))?;
-    let Setup { settings, early_signals, .. } = setup;
+        guard.as_mut().ok_or_else(|| PoolError::Misuse("vramscope is not installed".into()))?;
+    let names = match cuda_devices {
+        Some(count) => (0..count).map(DeviceName::Cuda).collect(),
+        None => vec![DeviceName::Host],
+    };
+    metrics::identify(setup, names.iter().copied());
+    let Setup { settings, early_signals, .. } = &*setup;
     let spilled = Arc::<AtomicU64>::default();
     let device = |name: DeviceName| {
         let driver = match name {
@@ -181,10 +195,7 @@ pub fn start(cuda_devices: Option<u32>, tie_break: TieBreak) -> Result<bool, Poo
         }
         Ok::<_, PoolError>(Mutex::new(device))
     };
-    let devices = match cuda_devices {
-        Some(count) => (0..count).map(DeviceName::Cuda).map(device).collect::<Result<_, _>>()?,
-        None => Box::from([device(DeviceName::Host)?]),
-    };
+    let devices = names.into_iter().map(device).collect::<Result<_, _>>()?;
     TIE_BREAK.get_or_init(|| tie_break);
     Ok(DEVICES.set(devices).is_ok())
 }

@@ -1,6 +1,8 @@
-//! This process's report: making it, writing it, and printing it at the end.
+//! This process's report: making it, writing it, and printing it at the end. The metrics file is
+//! written at the same moments.
 
 use super::flusher::ReportFlusher;
+use super::metrics::Exporter;
 use super::{SETUP, each_device, tracing};
 use crate::messages::say;
 use crate::sync::lock;
@@ -48,6 +50,7 @@ struct Reporter {
     turn: Mutex<()>,
     dir: Mutex<ReportDir>,
     sources: Mutex<Sources>,
+    exporter: Mutex<Exporter>,
     /// The rank as last read from the environment. Only the job's threads read that, never the
     /// flusher, because the job may be changing it.
     rank: Mutex<Option<u32>>,
@@ -91,13 +94,16 @@ pub fn announce(news: News) {
     let (own, mut written) = (reporter.clone(), None);
     reporter.flusher.announce(news, move |is_news| {
         let activity = Some(each_device().map(|device| device.activity()).collect::<Vec<_>>());
-        if is_news || activity != written {
-            let _turn = lock(&own.turn);
-            if !own.has_ended.load(SeqCst) {
-                let report = own.make(DeviceReport::quietly);
-                written = report.and_then(|report| own.write(&report).ok()).and(activity);
-            }
+        let _turn = lock(&own.turn);
+        if own.has_ended.load(SeqCst) {
+            return;
         }
+        if is_news || activity != written {
+            let report = own.make(DeviceReport::quietly);
+            written = report.and_then(|report| own.write(&report).ok()).and(activity);
+        }
+        // An idle job writes it too, which shows that it has not been killed.
+        own.export();
     });
 }
 
@@ -188,6 +194,11 @@ impl Reporter {
         })
     }
 
+    /// Writes the metrics file, if one is asked for.
+    fn export(&self) {
+        lock(&self.exporter).write(|| self.process(), !self.has_ended.load(SeqCst));
+    }
+
     /// Makes a report, writes it and prints it. It is printed even if it cannot be written.
     fn publish(&self) -> Result<(), String> {
         self.read_rank();
@@ -195,7 +206,11 @@ impl Reporter {
         let Some(report) = self.make(DeviceReport::new) else { return Ok(()) };
         // A limit on the size of files would send a signal to the thread that writes.
         let path = std::thread::scope(|scope| {
-            let write = || self.write(&report);
+            let write = || {
+                let path = self.write(&report);
+                self.export();
+                path
+            };
             let writer = without_signals(|| std::thread::Builder::new().spawn_scoped(scope, write));
             writer.ok().and_then(|writer| writer.join().ok()).unwrap_or_else(write)
         });

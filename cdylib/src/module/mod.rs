@@ -1,6 +1,7 @@
 //! The Python module `vramscope._native`. `_native.pyi` gives its types.
 
 mod hooks;
+mod metrics;
 mod pressure;
 mod reports;
 mod scopes;
@@ -36,6 +37,8 @@ mod _native {
     use super::hooks::{
         note_backward, note_group, note_loader_pass, note_replay, note_spawn, set_notebook,
     };
+    #[pymodule_export]
+    use super::metrics::metrics;
     #[pymodule_export]
     use super::pressure::{pending_pressure, take_pressure, watch_pressure};
     #[pymodule_export]

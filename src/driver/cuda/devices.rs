@@ -1,4 +1,5 @@
-//! Questions about CUDA's devices that need no pool, for the C interface and `vramscope doctor`.
+//! Questions about CUDA's devices that need no pool, for the C interface, `vramscope doctor` and
+//! the metrics file.
 
 use super::api::{Api, call};
 use super::context::{handle_of, on_device, within};
@@ -25,6 +26,14 @@ pub fn describe(device: u32) -> Result<(String, u64), DriverError> {
     call!(api.cuDeviceTotalMem_v2(&mut bytes, handle))?;
     let name = CStr::from_bytes_until_nul(&name).unwrap_or_default();
     Ok((name.to_string_lossy().into_owned(), bytes as u64))
+}
+
+/// The GPU's UUID, as `nvidia-smi` writes it. This creates no context.
+pub fn uuid(device: u32) -> Result<String, DriverError> {
+    let (api, handle, mut bytes) = (Api::get()?, handle_of(device)?, [0u8; 16]);
+    call!(api.cuDeviceGetUuid(&mut bytes, handle))?;
+    let hex = format!("{:032x}", u128::from_be_bytes(bytes));
+    Ok(["GPU", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-"))
 }
 
 /// Whether the device's primary context is active in this process. It is `true` if the driver

@@ -10,7 +10,7 @@ mod pages;
 mod processes;
 
 pub use api::{OUT_OF_MEMORY, is_installed};
-pub use devices::{describe, device_count, device_of, is_in_use, synchronize, version};
+pub use devices::{describe, device_count, device_of, is_in_use, synchronize, uuid, version};
 pub use events::is_capturing;
 pub use ipc::Import;
 

@@ -52,12 +52,16 @@ pub fn driver_version(gpu: &Gpu) -> i32 {
     if gpu.config.cuda < 13 { 12080 } else { 13020 }
 }
 
+fn uuid(device: i32) -> [u8; 16] {
+    std::array::from_fn(|at| 16 * at as u8 + device as u8)
+}
+
 /// `layout` is 0 for CUDA 12 and 1 for CUDA 13.
 fn properties<const SIZE: usize>(gpu: &mut Gpu, device: i32, layout: usize) -> Result<[u8; SIZE]> {
     let capacity = gpu.device(device as usize)?.capacity;
     let mut properties = image(&[
         (0, NAME.as_bytes()),
-        (256, &[device as u8 + 1; 16]),            // uuid
+        (256, &uuid(device)),
         (288, &capacity.to_le_bytes()),            // totalGlobalMem
         ([584, 568][layout], &[device as u8 + 1]), // pciBusID
     ]);
@@ -149,6 +153,10 @@ entry_points! { Gate::Passive, |gpu, thread|
         ordinal(gpu, device)?;
         // SAFETY: `room` is the size of this buffer.
         unsafe { out.set(NAME, room) }?
+    }
+    [cuDeviceGetUuid](out: Out<[u8; 16]>, device: i32) {
+        ordinal(gpu, device)?;
+        out.set(uuid(device))?
     }
     [cudaDeviceGetPCIBusId, cuDeviceGetPCIBusId](out: TextOut, room: i32, device: i32) {
         let id = format!("0000:{:02x}:00.0", ordinal(gpu, device)? + 1);
