@@ -151,7 +151,8 @@ impl Device {
             return Metrics::unused();
         }
         let usage = self.pool.usage();
-        let of_pool = [usage.allocated, usage.reserved, usage.gaps, self.pool.spilled()];
+        let spilled = usage.reserved - self.pool.reserved_on_card();
+        let of_pool = [usage.allocated, usage.reserved, usage.gaps, spilled];
         let tracked = self.tracking(|history, pool| history.figures(pool));
         let mut all = of_pool.map(whole).into_iter().chain(tracked.into_iter().flatten());
         Metrics { values: std::array::from_fn(|_| all.next().flatten()) }

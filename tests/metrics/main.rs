@@ -77,12 +77,12 @@ fn there_is_no_forecast_without_a_leak_nor_once_it_has_stopped() {
 
 #[test]
 fn the_last_figures_of_a_job_that_fills_the_card_at_once_have_its_leak() {
-    let mut job = leaking(GIB, 4, 200 * MIB);
+    let mut job = leaking(GIB, 4, 220 * MIB);
     job.train(16 * MIB);
-    job.try_on(0, line(40), 200 * MIB).unwrap_err();
+    job.try_on(0, line(40), 220 * MIB).unwrap_err();
     let rate = job.report().findings[0].finding.bytes_per_step;
     let all = figures(&mut job);
-    assert_eq!((rate, all["leak_bytes_per_step"]), (Some((200 * MIB) as f64), 200 * MIB));
+    assert_eq!((rate, all["leak_bytes_per_step"]), (Some((220 * MIB) as f64), 220 * MIB));
     assert_eq!((all["steps_until_full"], all["errors"]), (0, 1));
 }
 

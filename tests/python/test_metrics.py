@@ -22,8 +22,13 @@ standin = pytest.mark.standin
 
 @pytest.fixture(scope="module")
 def job(run):
-    settings = "metrics_file:textfile/job.prom"
-    return run(JOBS / "dashboards.py", "cuda", on="gpu", card={"gpus": 2}, settings=settings)
+    options = {"on": "gpu", "card": {"gpus": 2}, "env": {"HF_HUB_OFFLINE": "1"}}
+    return run(JOBS / "dashboards.py", "cuda", settings="metrics_file:textfile/job.prom", **options)
+
+
+def report_of(job, scenario):
+    [report] = [it for it in job.reports if it["process"]["pid"] == job.printed[scenario]]
+    return report
 
 
 def samples(path):
@@ -86,7 +91,7 @@ def test_the_file_has_the_dicts_figures_and_the_reports(job):
     assert 0 < time.time() - figures.pop("written_timestamp_seconds") < 600
     last = json.loads((job.folder / "logged.json").read_text())[-1]
     assert [f"vramscope/{key}" for key in figures] == list(last)
-    report = job.by_name()["leak"]
+    report = report_of(job, "leak")
     [device], leak = report["devices"], report["findings"][0]
     assert figures["leak_bytes_per_step"] == leak["bytes_per_step"] == MIB
     assert figures["steps_until_full"] == leak["growth"]["steps_until_full"]
@@ -126,16 +131,15 @@ def test_children_have_a_file_each_and_a_killed_ones_is_taken_over(job):
 def test_an_unwritable_path_gives_one_warning(job):
     warning = f"vramscope: warning: the metrics were not written to {job.folder}/blocked/job.prom"
     assert job.stderr.count(warning) == job.stderr.count("vramscope: warning: the metrics") == 1
-    assert job.by_name()["unwritable"]["devices"][0]["error_count"] == 3
+    assert report_of(job, "unwritable")["devices"][0]["error_count"] == 3
     assert "stand-in:" not in job.stderr
 
 
 @standin
-def test_the_manuals_lines_for_trainer_and_lightning(run):
-    job = run(JOBS / "loggers.py", on="gpu", env={"HF_HUB_OFFLINE": "1"})
+def test_the_manuals_lines_for_trainer_and_lightning(job):
     trainer, lightning = (scalars(job.folder / name) for name in ["trainer", "lightning"])
     assert trainer["train/vramscope/leak_bytes_per_step"][-1] == 4096
     assert len(trainer["train/loss"]) == 3
     assert lightning["vramscope/role_bytes/parameters"] == [257 * 256 * 4] * 3
     assert lightning["vramscope/leak_bytes_per_step"] == [0] * 3
-    assert job.by_name()["with_lightning"]["verdict"] == "healthy"
+    assert report_of(job, "with_lightning")["verdict"] == "healthy"

@@ -46,7 +46,8 @@ impl MetricsFile {
         if let Some(rank) = exposition.process.rank {
             first = marked(&first, &format!("rank{rank}"));
         }
-        first.parent().map_or(Ok(()), fs::create_dir_all)?;
+        (first.parent().map_or(Ok(()), fs::create_dir_all))
+            .map_err(|error| io::Error::other(format!("its folder cannot be made: {error}")))?;
         let writer = Writer::of(exposition);
         let own = self.claimed.clone().filter(|it| it.0 == first).map(|it| it.1);
         let numbered = (2..=MAX_NAMES).map(|number| marked(&first, &number.to_string()));

@@ -67,7 +67,11 @@ impl Exposition {
             }
         }
         for (name, help, value) in [
-            ("running", "0 once the process has exited normally.", f64::from(self.is_running)),
+            (
+                "running",
+                "0 once the process has exited, unless it was killed.",
+                f64::from(self.is_running),
+            ),
             ("written_timestamp_seconds", "When the figures were taken.", self.time),
         ] {
             labels.iter().for_each(|labels| sample(name, "gauge", help, labels, value));

@@ -15,6 +15,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.data import DataLoader
 from torch.utils.tensorboard import SummaryWriter
 
+import loggers
 import vramscope
 from forking import MIB, Scenarios, block, run_each
 from manual import line_for
@@ -37,7 +38,8 @@ def size(tensors):
 def leak():
     """It uses the environment's relative path, and moves away."""
     os.umask(0o077)
-    os.chdir(os.mkdir("elsewhere") or "elsewhere")
+    os.mkdir("elsewhere")
+    os.chdir("elsewhere")
     before = metrics()
     assert set(before.values()) == {0} and not torch.cuda.is_initialized()
     model = nn.Sequential(nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 512)).cuda()
@@ -104,10 +106,10 @@ def capture_threads_and_workers():
 
 
 def rank(index, barrier):
-    kept = block(2 + 2 * index)
+    """Its block lasts until the last write."""
+    rank.kept = block(2 + 2 * index)
     barrier.wait()
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=4 + index, world_size=8)
-    globals()["kept"] = kept
 
 
 @scenario
@@ -157,4 +159,4 @@ def no_uuid():
     block(2)
 
 
-run_each(scenario)
+run_each(scenario + loggers.scenario)

@@ -1,4 +1,4 @@
-"""Runs the manual's lines for Trainer and Lightning, each with its TensorBoard logger."""
+"""Scenarios that run the manual's lines for Trainer and Lightning, with TensorBoard loggers."""
 
 import lightning
 import torch
@@ -10,7 +10,7 @@ from transformers import Trainer, TrainingArguments
 from transformers.integrations import TensorBoardCallback
 
 import vramscope
-from forking import Scenarios, run_each
+from forking import Scenarios
 from manual import line_for
 
 scenario = Scenarios()
@@ -23,6 +23,7 @@ def samples():
 @scenario
 def with_trainer():
     """It leaks 4 KiB a step."""
+    vramscope.install(metrics_file=None)
     kept = []
 
     class Model(nn.Linear):
@@ -34,6 +35,7 @@ def with_trainer():
     args = TrainingArguments(
         "output", per_device_train_batch_size=4, num_train_epochs=1, logging_steps=10
     )
+    args._n_gpu = 1
     board = TensorBoardCallback(SummaryWriter("trainer"))
     trainer = Trainer(Model(256, 256), args, train_dataset=samples(), callbacks=[board])
     exec(line_for("Trainer"), {"vramscope": vramscope, "trainer": trainer})
@@ -43,6 +45,7 @@ def with_trainer():
 @scenario
 def with_lightning():
     """It is healthy, although Lightning makes a tensor of every figure."""
+    vramscope.install(metrics_file=None)
 
     class Model(lightning.LightningModule):
         def __init__(self):
@@ -57,8 +60,5 @@ def with_lightning():
             return torch.optim.Adam(self.parameters())
 
     logger = TensorBoardLogger(".", name="", version="lightning")
-    trainer = lightning.Trainer(max_epochs=1, logger=logger, log_every_n_steps=10)
+    trainer = lightning.Trainer(max_epochs=1, devices=1, logger=logger, log_every_n_steps=10)
     trainer.fit(Model(), DataLoader(samples(), 4))
-
-
-run_each(scenario)
