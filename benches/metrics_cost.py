@@ -40,8 +40,12 @@ def measure(name: str, steps: int) -> None:
     def block() -> torch.Tensor:
         return torch.empty(128, device=device)
 
+    def activation() -> torch.Tensor:
+        """Its size differs from step to step."""
+        return torch.empty(128 * (1 + len(ours) % 3), device=device)
+
     kept = with_sites(lasting, lambda: [block() for _ in range(-(-BLOCKS // lasting))])()
-    forward, ours, theirs = with_sites(passing, block), [], []
+    forward, ours, theirs = with_sites(passing, activation), [], []
     for _ in range(steps):
         blocks = forward()
         kept.append(block())

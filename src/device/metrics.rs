@@ -5,7 +5,7 @@
 //! allocates. The leaks are those of the watch's latest check.
 
 use super::{Device, History};
-use crate::diagnose::{self, CardLedger, Leak, ROLES, Tally, TensorRole};
+use crate::diagnose::{self, Leak, ROLES, Tally, TensorRole};
 use crate::pool::Pool;
 use crate::track::SiteId;
 
@@ -127,6 +127,8 @@ pub(super) struct Gauges {
     /// The leaks' combined growth in bytes a step, and their sites in order.
     rate: f64,
     leaking: Vec<SiteId>,
+    /// The most that the pool could reserve, at the latest check that found leaks.
+    pub room: Option<u64>,
     pub tally: Tally,
 }
 
@@ -150,10 +152,11 @@ impl Device {
         if !self.used {
             return Metrics::unused();
         }
-        let usage = self.pool.usage();
-        let spilled = usage.reserved - self.pool.reserved_on_card();
-        let of_pool = [usage.allocated, usage.reserved, usage.gaps, spilled];
-        let tracked = self.tracking(|history, pool| history.figures(pool));
+        let stats = self.pool.stats();
+        let (live, reserved) = (stats.allocated_bytes.now(), stats.reserved_bytes.now());
+        let spilled = reserved - self.pool.reserved_on_card();
+        let of_pool = [live, reserved, stats.inactive_split_bytes.now(), spilled];
+        let tracked = self.tracking(|history, _| history.figures());
         let mut all = of_pool.map(whole).into_iter().chain(tracked.into_iter().flatten());
         Metrics { values: std::array::from_fn(|_| all.next().flatten()) }
     }
@@ -164,21 +167,21 @@ fn whole(number: u64) -> Option<f64> {
 }
 
 impl History {
+    /// Judges the leaks of a job that is over as its last report does.
+    pub(super) fn finish_gauges(&mut self, pool: &mut Pool) {
+        let at_error = self.errors.fatal().map(|failure| failure.leaks.clone());
+        let leaks = at_error.unwrap_or_else(|| diagnose::leaks_given(&self.holders, &self.tracker));
+        self.watch.gauges.set_leaks(&leaks);
+        self.watch.gauges.room = leaks.first().and_then(|_| super::watch::room(pool));
+    }
+
     /// The figures that need tracking, in the order of [`METRICS`].
-    fn figures(&mut self, pool: &Pool) -> impl Iterator<Item = Option<f64>> + use<> {
-        let card = self.card_as_last_seen(pool);
-        let Self { tracker, errors, holders, watch, .. } = self;
-        // The last figures are those of the last report.
-        if tracker.is_finished {
-            let at_error = errors.fatal().map(|failure| failure.leaks.clone());
-            let leaks = at_error.unwrap_or_else(|| diagnose::leaks_given(holders, tracker));
-            watch.gauges.set_leaks(&leaks);
-        }
-        let Gauges { rate, leaking, tally } = &mut watch.gauges;
-        let steps_left = card.filter(|_| *rate > 0.0).map(|card| {
-            let headroom = CardLedger::new(pool, card).room().saturating_sub(tracker.recent_peak());
-            (headroom as f64 / *rate).floor()
-        });
+    fn figures(&mut self) -> impl Iterator<Item = Option<f64>> + use<> {
+        let Self { tracker, errors, watch, .. } = self;
+        let Gauges { rate, leaking, room, tally } = &mut watch.gauges;
+        let steps_left = room
+            .filter(|_| *rate > 0.0)
+            .map(|room| (room.saturating_sub(tracker.recent_peak()) as f64 / *rate).floor());
         let peak = tracker.peaks().allocated;
         let (step_peak, step_end) = match tracker.ledger().now().steps {
             0 => (peak, tracker.ledger().total()),

@@ -138,12 +138,6 @@ impl History {
             self.card_without_pool = pool.card().ok().map(emptied);
         }
     }
-
-    /// The card now, if what lies outside the allocator is as it was when the map was drawn.
-    pub(crate) fn card_as_last_seen(&self, pool: &Pool) -> Option<Card> {
-        let card = self.card_without_pool?;
-        Some(Card { free: card.free.saturating_sub(pool.reserved_on_card()), ..card })
-    }
 }
 
 /// One card's pool, with the history of the job that uses it.
@@ -370,7 +364,10 @@ impl Device {
     /// Notes that the job is over, which counts its last step and records the final state.
     pub fn finish(&mut self) {
         self.record_state();
-        self.tracking(|history, pool| history.tracker.finish_on(pool));
+        self.tracking(|history, pool| {
+            history.tracker.finish_on(pool);
+            history.finish_gauges(pool);
+        });
     }
 
     /// Whether this process has asked the device for memory.

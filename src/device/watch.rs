@@ -169,6 +169,7 @@ impl Watch {
             self.pressures.has_leak = false;
             return;
         }
+        self.gauges.room = room(pool);
         self.weigh_pressure(name, &leaks, tracker, pool);
 
         let leaked = leaks.iter().map(|leak| leak.rise.bytes()).sum();
@@ -217,14 +218,8 @@ impl Watch {
     }
 
     /// Raises pressure, once, if `leaks` are about to fill the card.
-    fn weigh_pressure(
-        &mut self,
-        name: DeviceName,
-        leaks: &[Leak],
-        tracker: &Tracker,
-        pool: &mut Pool,
-    ) {
-        let room = (!self.pressures.has_leak).then(|| room(pool)).flatten();
+    fn weigh_pressure(&mut self, name: DeviceName, leaks: &[Leak], tracker: &Tracker, pool: &Pool) {
+        let room = self.gauges.room.filter(|_| !self.pressures.has_leak);
         if let Some(steps) = room.and_then(|room| Pressures::last_steps(leaks, room, tracker, pool))
         {
             let place = diagnose::Stack::of(leaks[0].site, tracker).at();
@@ -357,7 +352,7 @@ impl Watch {
 }
 
 /// The most that the pool could reserve now. `None` if the driver does not answer.
-fn room(pool: &mut Pool) -> Option<u64> {
+pub(super) fn room(pool: &mut Pool) -> Option<u64> {
     let card = pool.card().ok()?;
     Some(CardLedger::new(pool, card).room())
 }

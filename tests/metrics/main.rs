@@ -145,6 +145,31 @@ fn roles_add_up_to_what_is_live_at_any_moment() {
 }
 
 #[test]
+fn changes_that_cancel_out_are_seen_in_a_large_job() {
+    let mut job = Job::new(GIB);
+    let weights = Vec::from_iter((1..=300).map(|it| job.take(At(it, Role::Parameters), MIB)));
+    (0..100).for_each(|_| job.device.signal(&Signal::Step));
+    assert_eq!(roles(&mut job), "parameters=300");
+    job.free([weights[299]]);
+    assert_eq!(roles(&mut job), "parameters=299");
+    job.free([weights[200]]);
+    job.take(At(400, Role::Loader), MIB);
+    (0..2).for_each(|_| _ = roles(&mut job));
+    assert_eq!(roles(&mut job), "parameters=298 inputs=1");
+}
+
+#[test]
+fn the_forecast_follows_another_process() {
+    let mut job = leaking(GIB, 400, MIB);
+    job.card.occupy(GIB / 4);
+    for _ in 0..10 {
+        job.train(16 * MIB);
+        job.take(line(40), MIB);
+    }
+    assert_eq!(figures(&mut job)["steps_until_full"], 768 - 409 - 32);
+}
+
+#[test]
 fn gaps_errors_and_rescues_are_counted_and_outlast_a_reset_of_pytorchs_statistics() {
     let mut job = Job::new(GIB);
     let host =
