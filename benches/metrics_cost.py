@@ -44,6 +44,9 @@ def measure(name: str, steps: int) -> None:
         """Its size differs from step to step."""
         return torch.empty(128 * (1 + len(ours) % 3), device=device)
 
+    # From here on only marked steps count, so the loops that fill `kept` are not taken for steps.
+    block()
+    vramscope.step()
     kept = with_sites(lasting, lambda: [block() for _ in range(-(-BLOCKS // lasting))])()
     forward, ours, theirs = with_sites(passing, activation), [], []
     for _ in range(steps):

@@ -8,17 +8,17 @@ import threading
 import time
 from pathlib import Path
 
+import loggers
 import pytest
 import torch
+from forking import MIB, Scenarios, block, run_each
+from manual import line_for
 from torch import nn
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.data import DataLoader
 from torch.utils.tensorboard import SummaryWriter
 
-import loggers
 import vramscope
-from forking import MIB, Scenarios, block, run_each
-from manual import line_for
 from standin import control
 
 scenario = Scenarios()

@@ -2,7 +2,9 @@
 
 import lightning
 import torch
+from forking import Scenarios
 from lightning.pytorch.loggers import TensorBoardLogger
+from manual import line_for
 from torch import nn
 from torch.utils.data import DataLoader
 from torch.utils.tensorboard import SummaryWriter
@@ -10,8 +12,6 @@ from transformers import Trainer, TrainingArguments
 from transformers.integrations import TensorBoardCallback
 
 import vramscope
-from forking import Scenarios
-from manual import line_for
 
 scenario = Scenarios()
 
