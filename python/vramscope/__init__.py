@@ -13,6 +13,7 @@ from ._guard import Guard, LeakError, no_leaks
 from ._inspect import Cure, Holding, InspectedDevice, Inspection, LineShare, Memory, inspect
 from ._install import install
 from ._marks import epoch, phase, step
+from ._metrics import metrics
 from ._native import Error
 from ._pressure import Pressure, on_pressure
 from ._report import (
@@ -63,6 +64,7 @@ __all__ = [
     "inspect",
     "install",
     "library_path",
+    "metrics",
     "no_leaks",
     "on_pressure",
     "phase",

@@ -8,6 +8,7 @@ mod census;
 mod clues;
 mod errors;
 mod message;
+mod metrics;
 mod pressure;
 mod recording;
 mod rescuing;
@@ -20,6 +21,7 @@ pub use crate::compat::device::*;
 pub use census::{Blocks, Occasion};
 pub use errors::Errors;
 pub(crate) use errors::card_at;
+pub use metrics::{METRICS, Metric, Metrics};
 pub use rescuing::Shortage;
 pub use suspects::Suspect;
 pub(crate) use watch::SEARCHED_SITES;
@@ -362,7 +364,10 @@ impl Device {
     /// Notes that the job is over, which counts its last step and records the final state.
     pub fn finish(&mut self) {
         self.record_state();
-        self.tracking(|history, pool| history.tracker.finish_on(pool));
+        self.tracking(|history, pool| {
+            history.tracker.finish_on(pool);
+            history.finish_gauges(pool);
+        });
     }
 
     /// Whether this process has asked the device for memory.

@@ -5,6 +5,7 @@
 
 use super::DeviceName;
 use super::census::PeakWatch;
+use super::metrics::Gauges;
 use crate::diagnose::{self, CardLedger, Finding, Holder, Holders, Leak};
 use crate::pool::Pool;
 use crate::rescue::{Pressures, Reason, Rescues, Steadiness};
@@ -89,6 +90,7 @@ pub struct Watch {
     pub(super) steadiness: Steadiness,
     pub(crate) rescues: Rescues,
     pub(super) pressures: Pressures,
+    pub(super) gauges: Gauges,
 }
 
 impl Watch {
@@ -158,6 +160,7 @@ impl Watch {
         }
         (self.looked_at, self.records_seen) = (now, records);
         let leaks = diagnose::leaks(tracker);
+        self.gauges.set_leaks(&leaks);
         self.follow_up(name, &leaks, tracker);
         if std::mem::replace(&mut self.saw_leaks, !leaks.is_empty()) != self.saw_leaks {
             self.announce(News::Plain);
@@ -166,6 +169,7 @@ impl Watch {
             self.pressures.has_leak = false;
             return;
         }
+        self.gauges.room = room(pool);
         self.weigh_pressure(name, &leaks, tracker, pool);
 
         let leaked = leaks.iter().map(|leak| leak.rise.bytes()).sum();
@@ -214,14 +218,8 @@ impl Watch {
     }
 
     /// Raises pressure, once, if `leaks` are about to fill the card.
-    fn weigh_pressure(
-        &mut self,
-        name: DeviceName,
-        leaks: &[Leak],
-        tracker: &Tracker,
-        pool: &mut Pool,
-    ) {
-        let room = (!self.pressures.has_leak).then(|| room(pool)).flatten();
+    fn weigh_pressure(&mut self, name: DeviceName, leaks: &[Leak], tracker: &Tracker, pool: &Pool) {
+        let room = self.gauges.room.filter(|_| !self.pressures.has_leak);
         if let Some(steps) = room.and_then(|room| Pressures::last_steps(leaks, room, tracker, pool))
         {
             let place = diagnose::Stack::of(leaks[0].site, tracker).at();
@@ -354,7 +352,7 @@ impl Watch {
 }
 
 /// The most that the pool could reserve now. `None` if the driver does not answer.
-fn room(pool: &mut Pool) -> Option<u64> {
+pub(super) fn room(pool: &mut Pool) -> Option<u64> {
     let card = pool.card().ok()?;
     Some(CardLedger::new(pool, card).room())
 }

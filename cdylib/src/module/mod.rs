@@ -2,6 +2,7 @@
 
 mod hooks;
 mod inspection;
+mod metrics;
 mod pressure;
 mod reports;
 mod scopes;
@@ -39,6 +40,8 @@ mod _native {
     };
     #[pymodule_export]
     use super::inspection::{conclude, pool_states};
+    #[pymodule_export]
+    use super::metrics::metrics;
     #[pymodule_export]
     use super::pressure::{pending_pressure, take_pressure, watch_pressure};
     #[pymodule_export]
