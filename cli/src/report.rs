@@ -9,6 +9,7 @@ use clap::Args;
 use std::path::PathBuf;
 use vramscope::diagnose::Verdict::{self, Healthy};
 use vramscope::load::{Format, Run};
+use vramscope::render::html;
 use vramscope::units::count;
 
 #[derive(Args)]
@@ -37,9 +38,12 @@ impl Report {
         let precious = [Format::Report, Format::Trace, Format::Snapshot];
         let page = self.html.as_ref().map(|path| Target::new(path, &found.files, &precious));
         let page = page.transpose()?;
-        let view = self.part.view(&found)?;
+        let mut reader = self.part.reader();
+        let view = source::view(&mut reader, &found)?;
         if let Some(page) = &page {
-            let html = vramscope::render::html::render(view.report(), &view.preface());
+            let html = output::with_progress("drawing", |progress| {
+                html::render_run(&view.run, view.ranks.shown, view.report(), &mut reader, progress)
+            });
             page.write(|out| {
                 out.write_all(html.as_bytes()).map_err(|it| Stop(FAILED, it.to_string()))
             })?;

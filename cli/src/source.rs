@@ -1,4 +1,5 @@
-//! Finding and reading the run that a command is about, from its paths, `--rank` and `--device`.
+//! Finding and reading the run that a command is about, from its paths and the options that choose
+//! a part of it.
 
 use crate::exit::{Stop, USAGE_ERROR};
 use crate::layout;
@@ -13,22 +14,27 @@ use vramscope::util::os;
 
 #[derive(Args, Clone)]
 pub struct Selection {
-    /// Only this rank [default: the one that failed first, or the odd one out]
+    /// Only this rank; processes without ranks count from 0 [default: the one that failed first, or the odd one out]
     #[arg(long, value_name = "N")]
     pub rank: Option<u32>,
+    /// Only this process, by its id or the name of its folder
+    #[arg(long, value_name = "NAME", conflicts_with = "rank")]
+    process: Option<String>,
     /// Only this device, such as cuda:1 or 1 [default: the one with the problem]
     #[arg(long, value_name = "NAME")]
     device: Option<String>,
 }
 
 impl Selection {
-    /// A reader for the chosen rank and device. A bare number `N` means the device `cuda:N`.
+    /// A reader for the chosen process and device. A bare number `N` means the device `cuda:N`.
     pub fn reader(&self) -> RunReader {
         let device = self.device.as_ref().map(|name| match name.trim().parse::<u32>() {
             Ok(index) => format!("cuda:{index}"),
             Err(_) => name.trim().to_lowercase(),
         });
-        RunReader::new(Choice { rank: self.rank, device }, Some(os::host_name()))
+        let mut reader = RunReader::new(Choice { rank: self.rank, device }, Some(os::host_name()));
+        reader.process = self.process.clone();
+        reader
     }
 
     /// Reads the chosen part of a run once, with a new reader.

@@ -270,8 +270,10 @@ class Report:
         return dict(json.loads(self._file["printed_json"] if self._file else self._json))
 
     def to_html(self) -> str:
-        """The page of `vramscope report --html`."""
-        return _native.render_page(self._json, self._file["preface"] if self._file else [])
+        """The page of `vramscope report --html`. A run's other processes are read for it."""
+        if not self._file:
+            return _native.render_page(self._json, [])
+        return _native.render_page(self._json, self._file["preface"], self._file.get("run"))
 
     def __str__(self) -> str:
         return self._file["text"] if self._file else _native.render_text(self._json)

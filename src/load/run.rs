@@ -10,11 +10,14 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
 
 const MAX_THREADS: usize = 8;
+/// How many process ids a message lists.
+const MAX_IDS: usize = 8;
 
 /// The part of a run that the user asks about.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Choice {
-    /// The only rank to read, or `None` for all.
+    /// The only rank to read, or `None` for all. If no process has a rank, they are numbered from 0
+    /// in the order of their paths.
     pub rank: Option<u32>,
     /// The only device to show, such as `cuda:1`, or `None` for all.
     pub device: Option<String>,
@@ -33,7 +36,16 @@ pub struct Member {
     pub digest: Digest,
 }
 
-/// A file that could not be read, or a run that lacks the chosen rank.
+impl Member {
+    /// Whether `name` is its process id, or the end of the path of its file or its folder.
+    fn is_called(&self, name: &str) -> bool {
+        let mut paths = self.path.ancestors().take(2);
+        name.parse() == Ok(self.digest.pid)
+            || !name.is_empty() && paths.any(|it| it.ends_with(name))
+    }
+}
+
+/// A file that could not be read, or a run that lacks the chosen process.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{}: {why}", path.display())]
 pub struct Fault {
@@ -80,6 +92,8 @@ fn stamp(path: &Path) -> Stamp {
 pub struct RunReader {
     /// The rank and the device to narrow the run to.
     pub choice: Choice,
+    /// The only process to show, by its id or by the name of its folder or file.
+    pub process: Option<String>,
     /// This host's name, if processes may be looked for on it.
     pub host: Option<String>,
     /// The result for each file, with the stamp that it had before it was read.
@@ -95,7 +109,7 @@ impl RunReader {
     }
 
     /// Reads the files that have changed, and returns the run as it is now. It fails only if no
-    /// file can be read, or none is of the chosen rank.
+    /// file can be read, or none is of the chosen rank or process.
     pub fn run(&mut self, found: &Found, progress: Progress) -> Result<Run, Fault> {
         let wanted = self.choice.rank;
         // If paths name the chosen rank, only those files are read. Otherwise all must be.
@@ -125,14 +139,39 @@ impl RunReader {
             }
         }
         run.members.sort_by_key(|member| (member.rank.is_none(), member.rank));
-        if wanted.is_some() && named.is_empty() && !run.members.is_empty() {
-            run.faults.clear();
-            run.members.retain(|member| member.rank == wanted);
-        }
-        if run.members.is_empty() {
-            let why = ReadError(format!("it has no report of rank {}", wanted.unwrap_or(0)));
+        let fault = |run: Run, why: String| {
             let path = if let [only] = &files[..] { only.clone() } else { run.folder };
-            return Err(run.faults.into_iter().next().unwrap_or(Fault { path, why }));
+            run.faults.into_iter().next().unwrap_or(Fault { path, why: ReadError(why) })
+        };
+        if run.members.is_empty() {
+            return Err(fault(run, "it has no report".into()));
+        }
+        if let Some(rank) = wanted.filter(|_| named.is_empty()) {
+            let mut why = format!("it has no report of rank {rank}");
+            if run.members.iter().all(|member| member.rank.is_none()) {
+                // An unreadable file keeps its number, so that the others' do not change.
+                let file = files.get(rank as usize);
+                run.faults.retain(|fault| Some(&fault.path) == file);
+                run.members.retain(|member| Some(&member.path) == file);
+                why +=
+                    &format!("; with no ranks, its processes count from 0 to {}", files.len() - 1);
+            } else {
+                run.faults.clear();
+                run.members.retain(|member| member.rank == wanted);
+            }
+            if run.members.is_empty() {
+                return Err(fault(run, why));
+            }
+        }
+        if let Some(name) = &self.process {
+            let ids = run.members.iter().take(MAX_IDS).map(|it| it.digest.pid.to_string());
+            let more = if run.members.len() > MAX_IDS { " and more" } else { "" };
+            let ids = Vec::from_iter(ids).join(", ") + more;
+            run.faults.retain(|it| it.path.ancestors().take(2).any(|it| it.ends_with(name)));
+            run.members.retain(|member| member.is_called(name));
+            if run.members.is_empty() {
+                return Err(fault(run, format!("it has no process {name}, only {ids}")));
+            }
         }
         Ok(run)
     }

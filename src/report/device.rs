@@ -2,12 +2,16 @@
 
 use super::SiteTable;
 use crate::device::{Device, DeviceName, History};
-use crate::diagnose::{self, CardLedger, Census, Failure, Finding, Fit, RescueAction, SegmentMap};
+use crate::diagnose::{
+    self, CardLedger, Census, Failure, Finding, Fit, RescueAction, SegmentMap, Stack,
+};
 use crate::driver::Card;
 use crate::pool::{Pool, Usage};
 use crate::rescue::Rescue;
 use crate::track::{Phase, Tracker};
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 
 /// The pool at the end of `step`. The peaks cover every step since the previous row.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -35,6 +39,38 @@ pub struct ErrorEntry {
     /// The error and its diagnosis, whose fields are serialised beside `recovered`.
     #[serde(flatten)]
     pub failure: Failure,
+}
+
+/// The step that a fatal error cut short, which has no row in the timeline.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct FailedStep {
+    /// The most bytes that were live at once in it.
+    pub peak_allocated: u64,
+    /// The most bytes that were reserved at once in it.
+    pub peak_reserved: u64,
+    /// Pairs of an index into the device's `lines`, and the bytes that were live at the error from
+    /// the stacks whose own line that is.
+    pub live_by_line: Vec<(u32, u64)>,
+}
+
+impl FailedStep {
+    fn new(error: &Failure, tracker: &Tracker, table: &SiteTable) -> Self {
+        let numbers: FxHashMap<_, u32> = table.lines.iter().zip(0..).collect();
+        let mut live = BTreeMap::<u32, u64>::new();
+        for (site, bytes) in error.held().filter(|&(_, bytes)| bytes > 0) {
+            if let Some(&at) = Stack::of(site, tracker).own_line().and_then(|it| numbers.get(it)) {
+                *live.entry(at).or_default() += bytes;
+            }
+        }
+        let peaks = tracker.open_step_peaks();
+        Self {
+            peak_allocated: peaks.allocated,
+            peak_reserved: peaks.reserved,
+            live_by_line: live.into_iter().collect(),
+        }
+    }
 }
 
 /// What a report says about one device. Its findings are in the report's own list.
@@ -76,6 +112,9 @@ pub struct DeviceReport {
     pub near_misses: Vec<Finding>,
     /// A row for each step or, in a long job, for every second step, every fourth and so on.
     pub timeline: Vec<TimelineRow>,
+    /// The step of the fatal error. `None` if there was none, or in a report of an early release.
+    #[serde(default)]
+    pub failed_step: Option<FailedStep>,
     /// Whether the run was long enough to judge leaks. `None` in a report of an early release.
     #[serde(default)]
     pub judged: Option<bool>,
@@ -219,6 +258,7 @@ impl DeviceReport {
         let map = errors.fatal_map().or(map.as_ref()).cloned();
         let map = map.unwrap_or_else(|| SegmentMap::of(pool, self.steps, false));
         self.table = SiteTable::new(tracker, &self.findings, map);
+        self.failed_step = errors.fatal().map(|it| FailedStep::new(it, tracker, &self.table));
     }
 
     /// Lists the rescues. Unless an error was fatal, the findings then begin with that of the first

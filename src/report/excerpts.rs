@@ -2,13 +2,17 @@
 
 use super::Report;
 use crate::diagnose::{Line, Stack};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 use std::path::Path;
 
 /// How many lines are kept on each side of the line itself.
 const CONTEXT: u32 = 2;
-const MAX_EXCERPTS: usize = 48;
+const MAX_EXCERPTS: usize = 96;
+/// The most stacks whose lines are looked up.
+const MAX_STACKS: usize = 384;
+/// How many of the user's calling lines are given with a stack's own line.
+const MAX_CALLERS: usize = 2;
 /// The most lines that [`Sources`] caches. Any further ones are read each time.
 const MAX_REMEMBERED: usize = 1024;
 const MAX_COLUMNS: usize = 200;
@@ -60,31 +64,37 @@ impl Sources {
         Self { only_python: true, ..Self::default() }
     }
 
-    /// Gives the report the excerpts of its most important stacks, from this machine's files.
+    /// Gives the report the excerpts of its most important stacks, from this machine's files. The
+    /// line to edit is often the caller of a helper that allocates, so callers are read too.
     pub fn add_excerpts(&mut self, report: &mut Report) {
         let findings = report.findings.iter().map(|entry| &entry.finding);
         let errors = report.devices.iter().filter_map(|device| device.fatal_error());
         let rescues = report.devices.iter().flat_map(|device| &device.rescues);
         let misses = report.devices.iter().flat_map(|device| &device.near_misses);
+        let all_errors = report.devices.iter().flat_map(|device| &device.errors);
         let tables = report.devices.iter().map(|device| &device.table);
-        let stacks = (findings.clone().take(8).map(|finding| finding.stack.clone()))
-            .chain(errors.chain(rescues.map(|it| &it.failure)).map(|error| error.stack.clone()))
-            .chain(misses.map(|finding| finding.stack.clone()))
-            .chain(findings.take(2).flat_map(|it| &it.sites).map(|share| share.stack.clone()))
+        let leading = (findings.clone().take(8).map(|finding| &finding.stack))
+            .chain(errors.chain(rescues.map(|it| &it.failure)).map(|error| &error.stack))
+            .chain(misses.map(|finding| &finding.stack));
+        let others = (findings.take(2).flat_map(|it| &it.sites).map(|share| share.stack.clone()))
+            .chain(all_errors.map(|entry| entry.failure.stack.clone()))
             .chain(tables.flat_map(|table| table.sites.iter().map(|site| table.stack(site))));
-        let mut excerpts = Vec::new();
-        for excerpt in stacks.take(8 * MAX_EXCERPTS).filter_map(|stack| self.of(&stack)) {
-            if excerpts.len() < MAX_EXCERPTS && !excerpts.contains(&excerpt) {
-                excerpts.push(excerpt);
-            }
-        }
+        let others = Vec::from_iter(others.take(MAX_STACKS));
+        let lines = (leading.take(MAX_STACKS))
+            .flat_map(|stack| stack.own_line().into_iter().chain(stack.callers()))
+            .chain(others.iter().filter_map(Stack::own_line))
+            .chain(others.iter().flat_map(Stack::callers));
+        let mut seen = FxHashSet::default();
+        let lines = lines.filter(|line| seen.insert((&line.file, line.line)));
+        let excerpts = lines.filter_map(|line| self.of(line)).take(MAX_EXCERPTS).collect();
         report.excerpts = excerpts;
     }
 
-    /// The excerpt around the stack's own line, from the cache if it is there.
-    fn of(&mut self, stack: &Stack) -> Option<Excerpt> {
-        let line =
-            stack.own_line().filter(|it| !self.only_python || is_python(it.file.as_ref()))?;
+    /// The excerpt around a line, from the cache if it is there.
+    fn of(&mut self, line: &Line) -> Option<Excerpt> {
+        if self.only_python && !is_python(line.file.as_ref()) {
+            return None;
+        }
         let key = (line.file.clone(), line.line);
         if self.known.len() >= MAX_REMEMBERED && !self.known.contains_key(&key) {
             return Excerpt::read(line);
@@ -97,6 +107,15 @@ impl Sources {
 fn is_python(file: &Path) -> bool {
     let ends_well = |path: &Path| path.extension().is_some_and(|it| it == "py");
     ends_well(file) && file.canonicalize().is_ok_and(|target| ends_well(&target))
+}
+
+impl Stack {
+    /// The nearest lines of the user's that led to the own line, innermost first.
+    pub(crate) fn callers(&self) -> impl Iterator<Item = &Line> {
+        let own = self.own_line().map(|own| (&own.file, own.line));
+        let others = self.0.iter().filter(move |it| Some((&it.file, it.line)) != own);
+        others.filter(|it| !it.library).take(MAX_CALLERS)
+    }
 }
 
 impl Report {

@@ -12,7 +12,7 @@ mod sites;
 #[cfg(not(test))]
 #[doc(hidden)]
 pub use crate::compat::report::*;
-pub use device::{DeviceReport, ErrorEntry, TimelineRow};
+pub use device::{DeviceReport, ErrorEntry, FailedStep, TimelineRow};
 pub use dir::ReportDir;
 pub use excerpts::{Excerpt, Sources};
 pub use file::{FILE_NAME, claim_folder, write};

@@ -415,6 +415,11 @@ impl Tracker {
             .fold(self.step_peaks.allocated, u64::max)
     }
 
+    /// The peaks of the open step so far.
+    pub(crate) fn open_step_peaks(&self) -> Peaks {
+        self.step_peaks
+    }
+
     /// The peaks of the whole job, including the open step.
     pub fn peaks(&self) -> Peaks {
         self.earlier_peaks.max(self.step_peaks)

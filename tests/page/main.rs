@@ -1,4 +1,4 @@
-//! The page survives any report, and stays within its size. tests/python/test_page.py opens it.
+//! The page survives any report, and stays within its size. tests/python/browser opens it.
 //!
 //! `report.json` is put together from the reports of three jobs, so that every list has an item.
 

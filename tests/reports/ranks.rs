@@ -103,6 +103,34 @@ fn missing_and_damaged_ranks_are_named_and_hide_nothing() {
 }
 
 #[test]
+fn a_process_with_no_rank_is_chosen_by_its_place_its_id_or_its_folder() {
+    let run = tempfile::tempdir().unwrap();
+    for pid in [11, 13] {
+        let mut report = trained(12, 0);
+        report["process"]["pid"] = pid.into();
+        save(run.path(), &format!("node-{pid}/report.json"), report.to_string());
+    }
+    save(run.path(), "node-12/report.json", &SAMPLE[..100]);
+    assert_says(&text(&view(run.path())), &["--process picks another"]);
+    let found = load::locate(run.path()).unwrap().unwrap();
+    let choose = |rank, process: Option<&str>| {
+        let mut reader = RunReader::new(Choice { rank, device: None }, None);
+        reader.process = process.map(String::from);
+        let run = reader.run(&found, &mut |_, _| ()).map_err(|fault| fault.why.0)?;
+        assert!(run.faults.is_empty());
+        Ok::<_, String>(Vec::from_iter(run.members.iter().map(|member| member.digest.pid)))
+    };
+    assert_eq!(choose(Some(2), None), Ok(vec![13]));
+    assert_says(&choose(Some(1), None).unwrap_err(), &["cut off"]);
+    assert_says(&choose(Some(3), None).unwrap_err(), &["no report of rank 3", "from 0 to 2"]);
+    for name in ["11", "node-11", "node-11/report.json"] {
+        assert_eq!(choose(None, Some(name)), Ok(vec![11]));
+    }
+    assert_says(&choose(None, Some("node-12")).unwrap_err(), &["cut off"]);
+    assert_says(&choose(None, Some("1")).unwrap_err(), &["no process 1, only 11, 13"]);
+}
+
+#[test]
 fn a_reader_follows_a_rewritten_report() {
     let run = run_of(0..3, |_| trained(12, 0));
     let found = load::locate(run.path()).unwrap().unwrap();

@@ -7,7 +7,8 @@ use pyo3::prelude::*;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use vramscope::diagnose::Kind;
-use vramscope::load::{self, Choice, Fault, RunReader};
+use vramscope::load::{self, Choice, Digest, Fault, Found, RunReader};
+use vramscope::render::html;
 use vramscope::render::text::{Style, View, printable};
 use vramscope::report::{Process, Report};
 
@@ -65,11 +66,28 @@ pub fn render_text(json: &str) -> PyResult<String> {
     Ok(text.trim_end().into())
 }
 
-/// The HTML page of a report. `preface` has sentences about what the report itself cannot know,
-/// such as the other ranks.
+/// The HTML page of a report. If `run` has the report's own file and all those of its run, the page
+/// has the other processes as they are now. Otherwise, or if the files are gone, `preface` has
+/// sentences about what the report itself cannot know.
 #[pyfunction]
-pub fn render_page(json: &str, preface: Vec<String>) -> PyResult<String> {
-    Ok(vramscope::render::html::render(&from_json(json)?, &preface))
+#[pyo3(signature = (json, preface, run = None))]
+pub fn render_page(
+    py: Python<'_>,
+    json: &str,
+    preface: Vec<String>,
+    run: Option<(PathBuf, Vec<PathBuf>)>,
+) -> PyResult<String> {
+    let report = from_json(json)?;
+    let with_others = |(own, files): (PathBuf, Vec<PathBuf>)| {
+        let mut reader = reader();
+        let mut run = reader.run(&Found { files, runs: 1 }, &mut |_, _| ()).ok()?;
+        let shown = run.members.iter().position(|member| member.path == own)?;
+        // A running job may have rewritten the file since `report` was read from it.
+        run.members[shown].digest = Digest::of(&report);
+        Some(html::render_run(&run, shown, &report, &mut reader, &mut |_, _| ()))
+    };
+    let run = run.filter(|(_, files)| files.len() > 1 || report.running);
+    Ok(py.detach(|| run.and_then(with_others).unwrap_or_else(|| html::render(&report, &preface))))
 }
 
 /// What `vramscope report` makes of a path.
@@ -85,6 +103,8 @@ pub struct Opened {
     path: OsString,
     /// The file of each process of the run.
     members: Vec<OsString>,
+    /// The absolute paths of the shown file and of all the run's, the unreadable ones included.
+    run: (OsString, Vec<OsString>),
 }
 
 /// Reads a run's folder, a report, a trace or a snapshot, with the GIL released.
@@ -93,7 +113,13 @@ pub fn open_report(py: Python<'_>, path: PathBuf) -> PyResult<Opened> {
     let view = py.detach(|| view(&path));
     let view =
         view.map_err(|fault| Error::new_err(printable(&fault.to_string(), Style::default())))?;
+    let absolute = |path: &PathBuf| std::path::absolute(path).map(OsString::from);
+    let files = view.run.members.iter().map(|it| &it.path);
+    let files = files.chain(view.run.faults.iter().map(|it| &it.path));
+    let mut files = files.map(absolute).collect::<Result<Vec<_>, _>>()?;
+    files.sort_by(|a, b| Path::new(a).cmp(Path::new(b)));
     Ok(Opened {
+        run: (absolute(&view.shown().path)?, files),
         json: to_json(view.report())?,
         printed_json: view.json(),
         text: String::from(view.text(Style::of_locale())).trim_end().into(),
@@ -103,8 +129,12 @@ pub fn open_report(py: Python<'_>, path: PathBuf) -> PyResult<Opened> {
     })
 }
 
+fn reader() -> RunReader {
+    RunReader::new(Choice::default(), Some(vramscope::util::os::host_name()))
+}
+
 fn view(path: &Path) -> Result<View, Fault> {
-    let mut reader = RunReader::new(Choice::default(), Some(vramscope::util::os::host_name()));
+    let mut reader = reader();
     let run = reader.run(&load::find(path)?, &mut |_, _| ())?;
     View::new(run, &mut reader, &mut |_, _| ())
 }

@@ -132,6 +132,11 @@ impl Failure {
         Some((Census { at_error: true, ..census }, scene.fit()))
     }
 
+    /// The bytes that each site held at the error. A stored error has none.
+    pub(crate) fn held(&self) -> impl Iterator<Item = (SiteId, u64)> {
+        self.moment.iter().flat_map(|it| &it.stocks).map(|it| (it.site, it.held.bytes))
+    }
+
     /// Whether the error came between a running job's passes, so that no batch size would cure it.
     pub(crate) fn is_apart_from_the_batch(&self, tracker: &Tracker, holders: &Holders) -> bool {
         self.scene(tracker, holders)

@@ -1,7 +1,7 @@
 //! A device's census and its largest batch, in words.
 
 use super::sum;
-use crate::diagnose::{Bound, Failure, TensorEntry, Verdict, shape_text};
+use crate::diagnose::{Bound, Census, Failure, TensorEntry, Verdict, shape_text};
 use crate::report::DeviceReport;
 use crate::units::{grouped, size, total};
 use std::cmp::Reverse;
@@ -31,6 +31,18 @@ pub fn roles(device: &DeviceReport) -> Option<String> {
     parts(device).map(|parts| sum(&parts))
 }
 
+/// The moment that a device's census is of, such as `at the peak`.
+pub fn moment(device: &DeviceReport, census: &Census) -> &'static str {
+    let live = device.card.as_ref().map(|card| card.live);
+    let is_present =
+        device.table.peak_step == 0 || live == Some(total(census.roles.values().copied()));
+    match census.at_error {
+        true => "at the error",
+        false if is_present => "when the report was made",
+        false => "at the peak",
+    }
+}
+
 /// The modules that have the most, if a search has named them.
 pub fn modules(device: &DeviceReport) -> Option<String> {
     let census = device.census.as_ref().filter(|census| census.searched)?;
@@ -39,7 +51,8 @@ pub fn modules(device: &DeviceReport) -> Option<String> {
     each.reduce(|all, next| format!("{all}, {next}"))
 }
 
-fn shape(dimensions: &[u64]) -> String {
+/// A tensor's dimensions, or the first of absurdly many.
+pub fn shape(dimensions: &[u64]) -> String {
     shape_text(&dimensions[..dimensions.len().min(MAX_DIMENSIONS)])
 }
 

@@ -14,8 +14,6 @@ use std::collections::BTreeMap;
 
 /// Shown in place of a line of code for an allocation that has no Python stack.
 pub const NO_STACK: &str = "code with no Python stack";
-/// How many of the user's calling lines [`route`] gives.
-const MAX_CALLERS: usize = 2;
 /// A card is nearly full with less than one part in `FULL` free, and much of it is idle with more
 /// than one part in `MUCH_IDLE` cached.
 const FULL: u64 = 10;
@@ -47,9 +45,7 @@ pub fn line_label(finding: &Finding) -> Option<&'static str> {
 /// The labelled lines around a stack's own line: first its nearest callers in the user's code, then
 /// the library function that it called.
 pub fn route(stack: &Stack) -> impl Iterator<Item = (&'static str, &Line)> {
-    let own = stack.own_line().map(|own| (&own.file, own.line));
-    let callers = stack.0.iter().filter(move |it| !it.library && Some((&it.file, it.line)) != own);
-    let callers = callers.take(MAX_CALLERS).map(|line| ("called from", line));
+    let callers = stack.callers().map(|line| ("called from", line));
     callers.chain(through(stack).map(|line| ("through", line)))
 }
 

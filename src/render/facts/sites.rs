@@ -1,9 +1,14 @@
 //! A device's table of sites, with its indices checked and each site linked to the finding that
 //! blames it.
 
-use crate::diagnose::{Finding, Line, Verdict};
+use crate::diagnose::{Finding, Line, Share, Verdict};
 use crate::report::{DeviceReport, Report, SiteEntry};
+use crate::track::Amount;
+use crate::units::total;
 use rustc_hash::FxHashMap;
+
+/// Code with less than one part in this many of the bytes of a finding's largest is a bystander.
+const BYSTANDER: u64 = 5;
 
 /// One entry of the table of sites, with a stack that is safe to look up.
 pub struct Site<'a> {
@@ -13,8 +18,12 @@ pub struct Site<'a> {
     pub stack: Vec<u32>,
     /// The index of the user's innermost line, or failing that of the innermost line of all.
     pub own: Option<u32>,
+    /// The index of the user's nearest line that led to `own`.
+    pub caller: Option<u32>,
     /// The verdict of the first finding that blames this site.
     pub blame: Option<Verdict>,
+    /// The gaps that a finding of fragmentation charges to it, and its blocks that pin them.
+    pub pins: Amount,
 }
 
 /// One device's sites.
@@ -29,14 +38,31 @@ pub struct Sites<'a> {
     pub all: Vec<Site<'a>>,
 }
 
-/// Whether a finding's sites are at fault. Otherwise they are merely the largest, or the last to
-/// use what is now free.
-fn blames_its_sites(finding: &Finding) -> bool {
+/// The sites of a finding that are at fault. The others are merely the largest, the last to use what
+/// is now free, or too small a part of it to matter.
+fn culprits(finding: &Finding) -> Vec<&Share> {
     use Verdict::*;
     match finding.verdict() {
-        Leak | Garbage | Spike | Fragmentation | Pending | Outside => true,
-        Capacity | StreamCache | Healthy => false,
+        Leak | Garbage => return finding.sites.iter().collect(),
+        Capacity | StreamCache | Healthy => return Vec::new(),
+        Spike | Fragmentation | Pending | Outside => {}
     }
+    // One helper can serve both the culprit and a bystander, so its caller counts too.
+    let code = finding.sites.iter().map(|it| (it.stack.own_line(), it.stack.callers().next()));
+    let code = Vec::from_iter(code);
+    let mut sums = FxHashMap::<_, u64>::default();
+    for (code, share) in code.iter().zip(&finding.sites) {
+        let sum = sums.entry(code).or_default();
+        *sum = total([*sum, share.bytes]);
+    }
+    let least = sums.values().max().map_or(0, |most| most / BYSTANDER);
+    let shares = finding.sites.iter().zip(&code);
+    shares.filter(|&(_, it)| *it == code[0] || sums[it] >= least).map(|it| it.0).collect()
+}
+
+/// The first of `problems` that is about fragmentation.
+fn fragmentation<'a>(problems: &[&'a Finding]) -> Option<&'a Finding> {
+    problems.iter().copied().find(|it| it.verdict() == Verdict::Fragmentation)
 }
 
 impl<'a> Sites<'a> {
@@ -46,22 +72,43 @@ impl<'a> Sites<'a> {
         let (problems, lines) =
             (Vec::from_iter(problems.map(|it| &it.finding)), &device.table.lines);
         let numbers: FxHashMap<&Line, u32> = lines.iter().zip(0..).collect();
+        let numbered = |share: &Share| {
+            Option::<Vec<u32>>::from_iter(share.stack.0.iter().map(|it| numbers.get(it).copied()))
+        };
         let mut blamed = FxHashMap::default();
-        for finding in problems.iter().filter(|finding| blames_its_sites(finding)) {
-            for share in &finding.sites {
-                let stack = share.stack.0.iter().map(|line| numbers.get(line).copied());
-                if let Some(stack) = stack.collect::<Option<Vec<u32>>>() {
-                    blamed.entry(stack).or_insert(finding.verdict());
-                }
+        for finding in &problems {
+            for stack in culprits(finding).into_iter().filter_map(numbered) {
+                blamed.entry(stack).or_insert(finding.verdict());
             }
+        }
+        let mut pins = FxHashMap::<_, Amount>::default();
+        for share in fragmentation(&problems).iter().flat_map(|it| &it.sites) {
+            let sum = pins.entry(numbered(share)).or_default();
+            sum.bytes = total([sum.bytes, share.bytes]);
+            sum.blocks = total([sum.blocks, share.blocks]);
         }
         let site = |entry: &'a SiteEntry| {
             let stack: Vec<_> =
                 entry.stack.iter().copied().filter(|&at| (at as usize) < lines.len()).collect();
             let own = stack.iter().find(|&&at| !lines[at as usize].library).or(stack.first());
-            Site { entry, own: own.copied(), blame: blamed.get(&stack).copied(), stack }
+            let mut users = stack.iter().filter(|&&at| !lines[at as usize].library);
+            let (own, caller) = (own.copied(), users.find(|&at| Some(at) != own).copied());
+            let pins = pins.remove(&Some(stack.clone())).unwrap_or_default();
+            Site { entry, own, caller, blame: blamed.get(&stack).copied(), pins, stack }
         };
         Self { report, device, all: device.table.sites.iter().map(site).collect(), problems }
+    }
+
+    /// The device's finding of fragmentation, which each site's `pins` are a part of.
+    pub fn fragmentation(&self) -> Option<&'a Finding> {
+        fragmentation(&self.problems)
+    }
+
+    /// Whether a site's caller says something that its own line does not: a finding points there, or
+    /// the line is a helper's, which other lines call too.
+    pub fn caller_matters(&self, site: &Site) -> bool {
+        site.blame.is_some()
+            || self.all.iter().any(|other| other.own == site.own && other.caller != site.caller)
     }
 
     /// Looks up a line of the table. `at` must come from a [`Site`], so that it is in range.

@@ -13,9 +13,28 @@ const FAVOUR: u32 = 2;
 pub struct Detail(u32);
 
 impl Detail {
-    /// Every level in the order to try them, from the most detail to the least.
-    pub fn ever_less() -> impl Iterator<Item = Self> {
-        (0..=LAST_LEVEL).map(Self)
+    /// The level with the most detail.
+    pub const FULL: Self = Self(0);
+
+    /// Makes something with ever less detail, from `start` on, until it fits or has the least.
+    pub fn most_that_fits<T>(
+        start: Self,
+        make: impl Fn(Self) -> T,
+        fits: impl Fn(&T) -> bool,
+    ) -> (Self, T) {
+        let mut detail = start;
+        loop {
+            let made = make(detail);
+            if detail.0 == LAST_LEVEL || fits(&made) {
+                return (detail, made);
+            }
+            detail.0 += 1;
+        }
+    }
+
+    /// The next level with more detail, if there is one.
+    pub fn more(self) -> Self {
+        Self(self.0.saturating_sub(1))
     }
 
     /// How many items a list may have at this level, if it may have `full` at level 0. At least 1.

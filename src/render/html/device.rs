@@ -2,8 +2,9 @@
 
 use super::detail::first;
 use super::markup::{Html, html};
-use super::parts::{Page, badge, missing};
-use super::{MAX_SIZE, errors, flame, growth, segments, timeline};
+use super::parts::{Page, Section, badge};
+use super::{MAX_SIZE, census, errors, flame, growth, segments, timeline};
+use crate::diagnose::Verdict;
 use crate::render::facts::{self, sites::Sites};
 use crate::report::DeviceReport;
 use crate::units::{grouped, size};
@@ -16,7 +17,9 @@ const MAX_PHASES: usize = 4;
 pub fn devices(page: Page) -> Html {
     let report = page.report;
     let Some(main) = report.main_device().or(report.devices.first()) else {
-        return missing("This report has no devices, so there is nothing to chart.");
+        return html!(
+            "<p class=missing>This report has no devices, so there is nothing to chart.</p>"
+        );
     };
     let is_main = |device: &DeviceReport| std::ptr::eq(device, main);
     let mut all: Vec<_> = report.devices.iter().enumerate().collect();
@@ -29,7 +32,7 @@ pub fn devices(page: Page) -> Html {
     for &(at, device) in &shown {
         let sites = Sites::of(report, device);
         choices.push(html!(
-            "<label><input type=radio name=device value={} {}><b>{}</b> peak {} {}</label>",
+            "<label><input type=radio name=device autocomplete=off value={} {}><b>{}</b> peak {} {}</label>",
             at,
             is_main(device).then_some("checked"),
             device.name,
@@ -54,38 +57,47 @@ pub fn devices(page: Page) -> Html {
     )
 }
 
-/// One device's links, figures and sections. `at` is its index in the report.
+/// One device's links, figures and sections. `at` is its index in the report. The sections that the
+/// report cannot fill share one remark at the end.
 fn view(page: Page, at: usize, sites: &Sites) -> Html {
     let device = sites.device;
-    let of_sites = |section: &dyn Fn() -> Html| match &device.table.map {
-        _ if !device.tracked => {
-            missing("Tracking failed on this device, so its sites are unknown.")
-        }
-        None if sites.all.is_empty() => missing("This report has no table of sites."),
+    let of_sites = |section: &dyn Fn() -> Section| match sites.all[..] {
+        [] if !device.tracked => Err("Tracking failed on this device, so its sites are unknown."),
+        [] => Err("This report has no table of sites."),
         _ => section(),
     };
     let troubles =
         if device.rescues.is_empty() { "Errors and near misses" } else { "Errors and rescues" };
-    let sections = [
+    let mut sections = [
         ("timeline", "Timeline", timeline::section(page, device, &sites.problems)),
-        ("errors", troubles, errors::errors(page, device)),
+        ("census", "Census", census::section(page, device)),
+        ("errors", troubles, Ok(errors::errors(page, device))),
         ("growth", "Growth by site", of_sites(&|| growth::section(page, device, sites))),
-        ("flame", "Flame graph", of_sites(&|| flame::section(page, device, sites))),
+        ("flame", "Flame graph", of_sites(&|| Ok(flame::section(page, device, sites)))),
         ("segments", "Segments", segments::section(page, device, sites)),
     ];
-    let sections = sections.iter().filter(|(.., content)| !content.is_empty());
+    // A job that is simply too large is explained by what it holds, and not by its history.
+    if sites.problems.first().is_some_and(|it| it.verdict() == Verdict::Capacity) {
+        sections.swap(0, 1);
+    }
+    let mut lacks = Vec::from_iter(sections.iter().filter_map(|it| it.2.as_ref().err().copied()));
+    lacks.dedup();
+    let sections = sections.iter().filter_map(|(id, name, content)| {
+        Some((id, name, content.as_ref().ok().filter(|content| !content.is_empty())?))
+    });
     let links = sections.clone().map(|(id, name, _)| html!("<a href=#{}-{}>{}</a>", id, at, name));
     let sections = sections.map(|(id, name, content)| {
         html!("<section id={0}-{1} class={0}><h2>{2}</h2>{3}</section>", id, at, name, content)
     });
     html!(
         "<div class=device data-device={0}><nav aria-label='Sections of {1}'><b>{1}</b>{2}</nav>\
-         <ul class=figures>{3}</ul>{4}</div>",
+         <ul class=figures>{3}</ul>{4}{5}</div>",
         at,
         device.name,
         links.collect::<Html>(),
         figures(device),
-        sections.collect::<Html>()
+        sections.collect::<Html>(),
+        (!lacks.is_empty()).then(|| html!("<p class=missing>{}</p>", lacks.join(" "))),
     )
 }
 
@@ -96,8 +108,8 @@ fn figures(device: &DeviceReport) -> Html {
     let steps =
         if phases.len() > 1 { format!("steps: {}", phases.join(", ")) } else { "steps".into() };
     let figures = [
-        Some((size(device.peak_allocated), "peak allocated")),
-        Some((size(device.peak_reserved), "peak reserved")),
+        (device.peak_allocated > 0).then(|| (size(device.peak_allocated), "peak allocated")),
+        (device.peak_reserved > 0).then(|| (size(device.peak_reserved), "peak reserved")),
         (device.steps > 1).then(|| (grouped(device.steps), &*steps)),
         (device.epochs > 1).then(|| (grouped(device.epochs), "epochs")),
     ];

@@ -2,7 +2,7 @@
 
 use super::detail::first;
 use super::markup::{Html, html};
-use super::parts::{Page, at_error, badge, card, fact, in_step, name, place};
+use super::parts::{Page, badge, card_at, fact, in_step, name, place};
 use super::verdict::folded;
 use crate::diagnose::{Cause, Failure};
 use crate::report::{DeviceReport, ErrorEntry};
@@ -58,15 +58,17 @@ fn error(page: Page, ErrorEntry { recovered, failure }: &ErrorEntry, steps: u64)
 
 /// The panel of one rescue, with the error that it prevented.
 fn rescue(page: Page, rescue: &Rescue, device: &DeviceReport) -> Html {
+    let most = rescue.line.as_ref().map(|line| fact("Most from", page.quoted_place(Some(line))));
+    let rows = html!("{}<dt class=fix>Fix<dd class=fix>{}", most, rescue.advice);
     html!(
         "<details class=panel><summary><span class='badge warn'>Rescued</span> {}</summary>{}</details>",
         rescue.account(&device.name),
-        diagnosis(page, &rescue.failure, Some(fact("Fix", html!("{}", rescue.advice)))),
+        diagnosis(page, &rescue.failure, Some(rows)),
     )
 }
 
-/// The causes of an error and the card at that moment, with a `fix` if the panel is to have one.
-fn diagnosis(page: Page, failure: &Failure, fix: Option<Html>) -> Html {
+/// The causes of an error and the card at that moment, followed by any further `rows`.
+fn diagnosis(page: Page, failure: &Failure, rows: Option<Html>) -> Html {
     let ledger = &failure.card;
     let cause = |cause: &Cause| {
         let weight = if cause.sufficient { "enough alone" } else { "too small alone" };
@@ -96,9 +98,9 @@ fn diagnosis(page: Page, failure: &Failure, fix: Option<Html>) -> Html {
         fact("Verdict", badge(failure.verdict)),
         fact("Short by", html!("{}", size(failure.shortfall))),
         lists.map(|(term, list)| fact(term, list)).collect::<Html>(),
-        fix,
+        rows,
         page.source_of(&failure.stack),
         live,
-        card(ledger, &at_error(ledger)),
+        card_at(failure),
     )
 }

@@ -1,12 +1,12 @@
 //! The page's flame graphs: the sites' stacks merged into a trie, outermost call at the top.
 
 use super::markup::{Html, exact, for_script, html};
-use super::parts::{Page, in_step};
+use super::parts::{Page, in_step, whole_place};
 use crate::render::facts::{
     NO_STACK,
     sites::{Site, Sites},
 };
-use crate::report::{DeviceReport, Holdings};
+use crate::report::DeviceReport;
 use crate::track::Amount;
 use crate::units::total;
 use rustc_hash::FxHashMap;
@@ -52,15 +52,15 @@ impl Node {
 }
 
 /// A site's frames, outermost first. With `folded`, a stack that has frames of the user's keeps
-/// only those and the library function that allocated.
+/// only those, its own line and the library function that allocated.
 fn path(sites: &Sites, site: &Site, folded: bool) -> Vec<FlameFrame> {
     let mut stack = site.stack.clone();
     let is_library = |at: &u32| sites.line(*at).library;
     if let Some(own) = stack.iter().position(|at| !is_library(at)).filter(|_| folded) {
         let is_public = |at: &&u32| !sites.line(**at).function.starts_with('_');
         let inner = stack[..own].iter().find(is_public).or(stack[..own].last()).copied();
-        stack.retain(|at| !is_library(at));
-        stack.splice(0..0, inner);
+        stack.retain(|&at| !is_library(&at) || Some(at) == site.own);
+        stack.splice(0..0, inner.filter(|&at| Some(at) != site.own));
     }
     let mut frames: Vec<_> = stack.into_iter().rev().map(FlameFrame::Line).collect();
     if frames.len() > MAX_DEPTH {
@@ -118,54 +118,67 @@ fn tree(paths: impl Iterator<Item = (Vec<FlameFrame>, Amount, bool)>, most: usiz
     ordered
 }
 
-/// What a frame is called: its function, an index into `files`, its line number, whether it is a
+/// What a frame is called: its function, its place, an index into `folders`, whether it is a
 /// library's, and the index of its excerpt.
 #[derive(Serialize)]
-struct Name(String, Option<usize>, u32, bool, Option<usize>);
+struct Name(String, String, Option<usize>, bool, Option<usize>);
 
 /// The data that `assets/flame.js` reads.
 #[derive(Default, Serialize)]
 struct Graphs {
-    files: Vec<String>,
+    /// What goes before a place to make it a whole path.
+    folders: Vec<String>,
     names: Vec<Name>,
     /// Each tree's nodes in pre-order. A node is its depth, an index into `names`, its bytes, its
     /// blocks and its blamed bytes.
     trees: std::collections::BTreeMap<String, Vec<[u64; 5]>>,
 }
 
-/// The flame graphs of a device's peak and of its survivors, each with and without library frames.
+/// The flame graphs of a device's peak, of its survivors and of any gaps that a finding blames, each
+/// with and without library frames.
 pub fn section(page: Page, device: &DeviceReport, sites: &Sites) -> Html {
     let mut graphs = Graphs::default();
-    let (mut names, mut files) = (FxHashMap::default(), FxHashMap::default());
+    let (mut names, mut folders) = (FxHashMap::default(), FxHashMap::default());
     let mut name = |frame: FlameFrame| {
         *names.entry(frame).or_insert_with(|| {
             graphs.names.push(match frame {
-                FlameFrame::Label(label) => Name(label.into(), None, 0, true, None),
+                FlameFrame::Label(label) => Name(label.into(), String::new(), None, true, None),
                 FlameFrame::Line(at) => {
                     let line = sites.line(at);
-                    let file = *files.entry(&line.file).or_insert_with(|| {
-                        graphs.files.push(for_script(&line.file));
-                        graphs.files.len() - 1
+                    let (place, whole) = (line.place(), whole_place(line));
+                    let folder = for_script(whole.strip_suffix(&place).unwrap_or_default());
+                    let folder = *folders.entry(folder).or_insert_with_key(|folder| {
+                        graphs.folders.push(folder.clone());
+                        graphs.folders.len() - 1
                     });
                     let excerpt = page.excerpt(line).map(|(at, _)| at);
-                    Name(for_script(&line.function), Some(file), line.line, line.library, excerpt)
+                    let (function, place) = (for_script(&line.function), for_script(&place));
+                    Name(function, place, Some(folder), line.library, excerpt)
                 }
             });
             graphs.names.len() as u64 - 1
         })
     };
-    type Measure = fn(&Holdings) -> Amount;
-    let measures: [(_, Measure); 2] = [("peak", |it| it.at_peak), ("survivors", |it| it.survivors)];
-    for (title, measure) in measures {
+    let others = device.table.other_sites;
+    let other_pins = sites.fragmentation().map(|finding| {
+        let listed = |of: fn(&Site) -> u64| total(sites.all.iter().map(of));
+        Amount {
+            bytes: finding.bytes.saturating_sub(listed(|site| site.pins.bytes)),
+            blocks: finding.blocks.saturating_sub(listed(|site| site.pins.blocks)),
+        }
+    });
+    type Measure = fn(&Site) -> Amount;
+    let measures: [(_, Measure, _); 3] = [
+        ("peak", |site| site.entry.held.at_peak, Some(others.at_peak)),
+        ("survivors", |site| site.entry.held.survivors, Some(others.survivors)),
+        ("gaps", |site| site.pins, other_pins),
+    ];
+    for (title, measure, rest) in measures {
+        let Some(rest) = rest else { continue };
         for (suffix, folded) in [("", true), ("-library", false)] {
-            let listed = (sites.all.iter()).map(|site| {
-                (path(sites, site, folded), measure(&site.entry.held), site.blame.is_some())
-            });
-            let rest = (
-                vec![FlameFrame::Label("smaller sites")],
-                measure(&device.table.other_sites),
-                false,
-            );
+            let listed = (sites.all.iter())
+                .map(|site| (path(sites, site, folded), measure(site), site.blame.is_some()));
+            let rest = (vec![FlameFrame::Label("smaller sites")], rest, false);
             let nodes =
                 tree(listed.chain([rest]), page.detail.most(4096)).into_iter().map(|node| {
                     [node.depth as u64, name(node.frame), node.bytes, node.blocks, node.blamed]
@@ -181,6 +194,7 @@ pub fn section(page: Page, device: &DeviceReport, sites: &Sites) -> Html {
             0 | 1 => "The survivors are what was live at the end.",
             _ => "The survivors outlived at least one whole step.",
         },
+        other_pins.map(|_| " The gaps are the free bytes that each call’s blocks pin."),
         Html::data(&graphs)
     )
 }

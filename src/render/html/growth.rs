@@ -1,15 +1,17 @@
-//! The page's table of the lines that hold memory. Those that grew come first, and each has a
-//! sparkline of its high-water marks.
+//! The page's table of the lines that hold memory. Those that a finding blames come first, then
+//! those that grew, and each has a sparkline of its high-water marks.
 
 use super::detail::first;
 use super::markup::{Html, html};
-use super::parts::{Page, badge, meter, missing};
+use super::parts::{Page, Section, badge, meter, show_more};
 use crate::diagnose::{Purpose, Verdict};
 use crate::render::facts::places::{Grain, Place, Places};
 use crate::render::facts::sites::{Site, Sites};
 use crate::report::DeviceReport;
 use crate::units::{count, size, total};
+use rustc_hash::FxHashSet;
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
 /// How many rows are visible until the reader asks for more.
 const ROWS_AT_FIRST: usize = 8;
@@ -20,17 +22,27 @@ const HEIGHT: u64 = 24;
 /// Sites that share the user's line, their purpose and their blame.
 struct Row<'a> {
     place: Place<'a>,
-    /// The row's sites, with those that grew most first. There is at least one.
+    /// The row's sites, with those that pin or grew most first. There is at least one.
     sites: Vec<&'a Site<'a>>,
     /// The bytes that its sites grew by over the job.
     gain: u64,
+    /// The gaps that its sites pin, if it is blamed for them.
+    pins: u64,
 }
 
 impl<'a> Row<'a> {
     fn new(place: Place<'a>, all: &'a Sites<'a>) -> Self {
         let mut sites = Vec::from_iter(place.sites.iter().map(|&at| &all.all[at]));
-        sites.sort_by_key(|site| Reverse((gain(site), site.entry.held.at_end.bytes)));
-        Self { gain: total(sites.iter().map(|site| gain(site))), place, sites }
+        sites.sort_by_key(|site| {
+            let held = site.entry.held;
+            Reverse((pins(site), gain(site), held.at_end.bytes, held.at_peak.bytes))
+        });
+        let sum = |of: fn(&Site) -> u64| total(sites.iter().map(|site| of(site)));
+        Self { gain: sum(gain), pins: sum(pins), place, sites }
+    }
+
+    fn is_blamed(&self) -> bool {
+        self.sites[0].blame.is_some()
     }
 
     /// The larger of what it held at the end and at the peak.
@@ -82,24 +94,48 @@ fn gain(site: &Site) -> u64 {
     }
 }
 
-/// The table's rows in order: leaks first, then by growth, then by size.
-fn rows<'a>(places: Vec<Place<'a>>, sites: &'a Sites<'a>) -> Vec<Row<'a>> {
-    let places = places.into_iter().filter(|place| !place.sites.is_empty());
-    let mut rows = Vec::from_iter(places.map(|place| Row::new(place, sites)));
-    rows.retain(|row| row.gain > 0 || row.most() > 0);
+/// The gaps that a site is blamed for pinning.
+fn pins(site: &Site) -> u64 {
+    if site.blame == Some(Verdict::Fragmentation) { site.pins.bytes } else { 0 }
+}
+
+/// The table's rows in order: the verdict's own first, then leaks and others that are blamed, then by
+/// growth, then by size.
+fn rows<'a>(mut places: Vec<Place<'a>>, sites: &'a Sites<'a>) -> Vec<Row<'a>> {
+    places.retain(|place| !place.sites.is_empty());
+    // Blocks that were made in the failing step may be there neither at the peak nor at the end.
+    let listed = FxHashSet::from_iter(places.iter().flat_map(|place| place.sites.iter().copied()));
+    let mut unlisted = BTreeMap::<_, Vec<usize>>::new();
+    for (at, site) in sites.all.iter().enumerate() {
+        if site.blame.is_some() && !listed.contains(&at) {
+            unlisted.entry(site.own).or_default().push(at);
+        }
+    }
+    places.extend(unlisted.into_iter().map(|(own, its)| Place {
+        line: own.map(|at| sites.line(at)),
+        sites: its,
+        ..Place::default()
+    }));
+    let mut rows = Vec::from_iter(places.into_iter().map(|place| Row::new(place, sites)));
+    rows.retain(|row| row.gain > 0 || row.most() > 0 || row.is_blamed());
     // Growth of under a hundredth of the largest row does not affect the order, except in a leak.
     let notable = rows.iter().map(Row::most).max().unwrap_or(0) / 100;
     let news = |row: &Row| if row.leaks() || row.gain >= notable { row.gain } else { 0 };
-    rows.sort_by_key(|row| Reverse((row.leaks(), news(row), row.most(), row.sites[0].own)));
+    let verdict = sites.problems.first().map(|finding| finding.verdict());
+    rows.sort_by_key(|row| {
+        let blame =
+            (row.is_blamed() && row.sites[0].blame == verdict, row.leaks(), row.is_blamed());
+        Reverse((blame, row.pins, news(row), row.most(), row.sites[0].own))
+    });
     rows
 }
 
 /// The table of a device's lines, or a note that none held memory.
-pub fn section(page: Page, device: &DeviceReport, sites: &Sites) -> Html {
+pub fn section(page: Page, device: &DeviceReport, sites: &Sites) -> Section {
     let Places { listed, others: (at_peak, at_end), .. } = Places::of(sites, Grain::Blame);
     let rows = rows(listed, sites);
     if rows.is_empty() {
-        return missing("No site held any memory.");
+        return Err("No site held any memory.");
     }
     let has_history = device.steps > 1;
     let (shown, note) = first(&rows, page.detail.most(64), "lines");
@@ -115,25 +151,26 @@ pub fn section(page: Page, device: &DeviceReport, sites: &Sites) -> Html {
         let several = (row.sites.len() > 1).then(|| {
             html!("<p class=note>The first of {}:</p>", count(row.sites.len() as u64, "stack"))
         });
+        let is_only = row.sites.iter().all(|site| site.caller == lead.caller);
+        let how = if is_only { "called from" } else { "among others, called from" };
+        let caller = lead.caller.filter(|_| sites.caller_matters(lead));
         let gain = match row.gain {
             0 => html!("<span class=faint>none</span>"),
             bytes => html!("+{}", size(bytes)),
         };
         let history = has_history.then(|| {
-            html!(
-                "<td class='trend minor'>{}<td class='number gain'>{}",
-                row.chart(device.steps),
-                gain
-            )
+            html!("<td class=trend>{}<td class='number gain'>{}", row.chart(device.steps), gain)
         });
         html!(
-            "<tr class='{} {}'><td><details><summary>{}{}{}</summary>{}{}</details>\
-             {}<td class=number>{}<td class='number minor'>{}",
+            "<tr class='{} {}'><td><details><summary>{}{}{}{}{}</summary>{}{}</details>\
+             {}<td class=number>{}<td class=number>{}",
             row.leaks().then_some("leaks"),
             (at >= ROWS_AT_FIRST).then_some("extra"),
             lead.blame.map(badge),
+            (row.pins > 0).then(|| html!("<span class='badge bad'>pins {}</span>", size(row.pins))),
             purpose,
             page.quoted_place(row.place.line),
+            page.caller(how, caller.map(|at| sites.line(at))),
             several,
             page.frames(sites.stack(lead)),
             history,
@@ -148,22 +185,17 @@ pub fn section(page: Page, device: &DeviceReport, sites: &Sites) -> Html {
             size(at_peak)
         )
     });
-    html!(
-        "<p class=about>{}</p><div class=panel><table><thead><tr><th>Line{}\
-         <th class=number>At the end<th class='number minor'>At the peak<tbody>{}</table>{}</div>{}{}",
+    Ok(html!(
+        "<p class=about>{}</p><div class=panel><table class=stacked><thead><tr><th>Line{}\
+         <th class=number>At the end<th class=number>At the peak<tbody>{}</table>{}</div>{}{}",
         match has_history {
             true => "The most that each line has held at the end of a step. A leak keeps climbing.",
             false => "With fewer than two steps, growth cannot be shown: only what each line held.",
         },
-        has_history.then(|| html!("<th class=minor>Over the job<th class=number>Grew by")),
+        has_history.then(|| html!("<th class=trend>Over the job<th class=number>Grew by")),
         shown.iter().enumerate().map(row).collect::<Html>(),
-        (shown.len() > ROWS_AT_FIRST).then(|| {
-            html!(
-                "<button class=more aria-expanded=false>Show {} more</button>",
-                shown.len() - ROWS_AT_FIRST
-            )
-        }),
+        show_more(shown.len(), ROWS_AT_FIRST),
         note,
         rest,
-    )
+    ))
 }

@@ -3,7 +3,10 @@
 //! Only literals and [`Html`] values are taken as markup. Every other string is escaped.
 
 use crate::util::escape::{escaped, is_hidden};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use flate2::{Compression, write::GzEncoder};
 use serde::Serialize;
+use std::io::Write;
 
 /// The most bytes that one string may take on the page, after escaping. A longer one loses its
 /// middle.
@@ -32,6 +35,16 @@ impl Html {
     pub fn data(value: &impl Serialize) -> Self {
         let json = serde_json::to_string(value).unwrap_or_default().replace('<', "\\u003c");
         Self(format!("<script type=application/json>{json}</script>"))
+    }
+
+    /// An element that holds `parts` for the scripts to put on the page later: a JSON array,
+    /// compressed with gzip and written in Base64.
+    pub fn packed(key: usize, parts: &[&Self]) -> Self {
+        let json = serde_json::to_vec(&Vec::from_iter(parts.iter().map(|part| &part.0)));
+        let mut gzip = GzEncoder::new(Vec::new(), Compression::default());
+        let bytes = gzip.write_all(&json.unwrap_or_default()).and_then(|()| gzip.finish());
+        let text = BASE64_STANDARD.encode(bytes.unwrap_or_default());
+        Self(format!("<script type=text/plain id=process-{key}>{text}</script>"))
     }
 
     /// Whether there is no markup, as for a section with nothing to show.

@@ -2,10 +2,17 @@
 
 use super::detail::{Detail, first};
 use super::markup::{Html, html};
-use crate::diagnose::{CardLedger, Line, Share, Stack, Verdict};
+use crate::diagnose::{CardLedger, Failure, Line, Share, Stack, Verdict};
 use crate::render::facts::{self, NO_STACK};
 use crate::report::{Excerpt, Report};
 use crate::units::{count, grouped, size, total};
+
+/// The content of one of a device's sections, or else a sentence on why the report cannot fill it.
+pub type Section = Result<Html, &'static str>;
+
+/// How many lines of source are shown for an own line, and for one of its callers.
+const OWN_LINES: usize = 15;
+const CALLER_LINES: usize = 3;
 
 /// What every section is rendered from: the report, and how much of it to show.
 #[derive(Clone, Copy)]
@@ -17,6 +24,8 @@ pub struct Page<'a> {
     pub excerpts: &'a [Excerpt],
     /// How long the current section's lists may be.
     pub detail: Detail,
+    /// What is known of a process that had not exited, beyond its report.
+    pub state: Option<&'a str>,
 }
 
 impl<'a> Page<'a> {
@@ -26,6 +35,7 @@ impl<'a> Page<'a> {
             report,
             excerpts: first(&report.excerpts, detail.most_of_vital(128), "excerpts").0,
             detail,
+            state: None,
         }
     }
 
@@ -43,13 +53,24 @@ impl<'a> Page<'a> {
     /// Names a line of code as [`place`] does, and quotes its source below if the page has it.
     pub fn quoted_place(self, line: Option<&Line>) -> Html {
         let text = line.and_then(|line| self.excerpt(line)?.1.own_text());
-        html!("{}{}", place(line), text.map(|text| html!("<code class=quote>{}</code>", text)))
+        html!("{}{}", place(line), text.map(|text| html!(" <code class=quote>{}</code>", text)))
     }
 
-    /// The source around the user's own line, and the calls that led there.
+    /// Names and quotes the line that called a row's own, if there is one, after the words `how`.
+    pub fn caller(self, how: &'static str, caller: Option<&Line>) -> Option<Html> {
+        Some(html!("<span class=caller>{} {}</span>", how, self.quoted_place(Some(caller?))))
+    }
+
+    /// The source around the user's own line and around its nearest callers, and the whole stack.
     pub fn source_of(self, stack: &Stack) -> Html {
-        let found = stack.own_line().and_then(|line| self.excerpt(line));
-        html!("{}{}", found.map(|(_, found)| self.listing(found)), self.calls(stack.0.iter()))
+        let listing = |line, how, most| Some(self.listing(self.excerpt(line)?.1, how, most));
+        let callers = stack.callers().filter_map(|it| listing(it, "called from ", CALLER_LINES));
+        html!(
+            "{}{}{}",
+            stack.own_line().and_then(|line| listing(line, "", OWN_LINES)),
+            callers.collect::<Html>(),
+            self.calls(stack.0.iter())
+        )
     }
 
     /// A whole stack, innermost first, in a collapsed element. Empty if there are no frames.
@@ -78,7 +99,7 @@ impl<'a> Page<'a> {
         let shown: Vec<_> = shown.collect();
         let item = |run: &[Option<&Line>]| match run[0] {
             Some(line) if line.library => html!("<li class=library>{}", place(Some(line))),
-            Some(line) => html!("<li>{}", place(Some(line))),
+            Some(line) => html!("<li>{}", self.quoted_place(Some(line))),
             None => html!("<li class=library>… {}", count(run.len() as u64, "more frame")),
         };
         let runs = shown.chunk_by(|a, b| a.is_none() && b.is_none());
@@ -91,10 +112,11 @@ impl<'a> Page<'a> {
         let largest = shown.iter().map(|share| share.bytes).max().unwrap_or(0);
         let row = |share: &Share| {
             html!(
-                "<tr><td>{}{}<td class=number>{}{}<td class='number minor'>{}",
+                "<tr><td>{}{}{}<td class=number>{}{}<td class='number minor'>{}",
                 place(share.stack.own_line()),
                 facts::through(&share.stack)
                     .map(|line| html!(" <span class=faint>through {}</span>", line.to_string())),
+                self.caller("called from", share.stack.callers().next()),
                 size(share.bytes),
                 meter(share.bytes, largest),
                 count(share.blocks, "block"),
@@ -103,10 +125,11 @@ impl<'a> Page<'a> {
         html!("<table>{}</table>{}", shown.iter().map(row).collect::<Html>(), note)
     }
 
-    /// An excerpt as numbered lines, with its own line marked and the common indentation removed.
-    fn listing(self, excerpt: &Excerpt) -> Html {
+    /// Up to `most` numbered lines of an excerpt, with its own line marked and the common
+    /// indentation removed. `how` begins the caption.
+    fn listing(self, excerpt: &Excerpt, how: &'static str, most: usize) -> Html {
         let own = excerpt.line.saturating_sub(excerpt.first_line) as usize;
-        let most = self.detail.most_of_vital(15);
+        let most = self.detail.most_of_vital(most);
         let lines = (u64::from(excerpt.first_line)..).zip(&excerpt.text);
         let lines: Vec<_> = lines.skip(own.saturating_sub(most / 2)).take(most).collect();
         let indent = |text: &str| text.len() - text.trim_start_matches([' ', '\t']).len();
@@ -117,9 +140,16 @@ impl<'a> Page<'a> {
             let text = text.get(margin..).unwrap_or_default();
             html!("<{0} data-line={1}>{2}</{0}>", tag, number, text)
         };
+        let file = excerpt.file.clone();
         html!(
-            "<figure class=source><figcaption>{}</figcaption><pre>{}</pre></figure>",
-            excerpt.file,
+            "<figure class=source><figcaption>{}{}</figcaption><pre>{}</pre></figure>",
+            how,
+            whole_place(&Line {
+                file,
+                line: excerpt.line,
+                function: String::new(),
+                library: false
+            }),
             lines.iter().map(line).collect::<Html>()
         )
     }
@@ -127,7 +157,7 @@ impl<'a> Page<'a> {
 
 /// The section that lists the page's source excerpts. The charts copy theirs from here.
 pub fn sources(page: Page) -> Html {
-    let listings: Html = page.excerpts.iter().map(|excerpt| page.listing(excerpt)).collect();
+    let listings: Html = page.excerpts.iter().map(|it| page.listing(it, "", OWN_LINES)).collect();
     if listings.is_empty() {
         return html!("<p class=note>This report has no source text.</p>");
     }
@@ -142,13 +172,18 @@ pub fn sources(page: Page) -> Html {
 /// Names a line of code, as in `train.py:12 in main`, with the file's whole path as a tooltip.
 pub fn place(line: Option<&Line>) -> Html {
     let Some(line) = line else { return html!("<span class=faint>{}</span>", NO_STACK) };
-    html!(
-        "<span class=place title='{}'><b>{}:{}</b> in <bdi>{}</bdi></span>",
-        line.file,
-        line.file.rsplit('/').next(),
-        line.line,
-        line.function
-    )
+    let (name, place) = (line.to_string(), line.place());
+    let name = match name.strip_prefix(&place).and_then(|rest| rest.strip_prefix(" in ")) {
+        Some(function) => html!("<b>{}</b> in <bdi>{}</bdi>", place, function),
+        None => html!("<b>{}</b>", name),
+    };
+    html!("<span class=place title='{}'>{}</span>", line.file, name)
+}
+
+/// A line's place with its file's whole path, unless it goes by another name than its file's.
+pub fn whole_place(line: &Line) -> String {
+    let (whole, place) = (format!("{}:{}", line.file, line.line), line.place());
+    if whole.ends_with(&place) { whole } else { place }
 }
 
 /// A verdict's name in sentence case, such as `Stream cache`.
@@ -173,12 +208,14 @@ pub fn fact(term: &str, value: Html) -> Html {
     html!("<dt>{}<dd>{}", term, value)
 }
 
-/// A paragraph that takes the place of a section's content, and says why there is none.
-pub fn missing(reason: &'static str) -> Html {
-    html!("<p class=missing>{}</p>", reason)
+/// The button that reveals a table's rows of the class `extra`, if it has more than `at_first`.
+pub fn show_more(rows: usize, at_first: usize) -> Option<Html> {
+    let more = rows.checked_sub(at_first).filter(|&more| more > 0)?;
+    Some(html!("<button class=more aria-expanded=false>Show {} more</button>", more))
 }
 
-fn percent(part: u64, whole: u64) -> String {
+/// `part` as a percentage of `whole`, with one decimal and at most 100.
+pub fn percent(part: u64, whole: u64) -> String {
     format!("{:.1}", 100.0 * part as f64 / whole.max(part).max(1) as f64)
 }
 
@@ -189,7 +226,8 @@ pub fn meter(part: u64, whole: u64) -> Html {
 
 /// A stacked bar of where the card's bytes were at `moment`. If the job's memory limit is less than
 /// the card could give it, the bar shows that limit, so that bytes out of reach do not look free.
-pub fn card(card: &CardLedger, moment: &str) -> Html {
+/// A `refused` request is drawn below it, to the same scale.
+pub fn card(card: &CardLedger, moment: &str, refused: Option<u64>) -> Html {
     let reserved = card.reserved();
     let limit = card.limit.filter(|&limit| limit < card.total.saturating_sub(card.outside));
     let (whole, outside, free) = match limit {
@@ -211,18 +249,22 @@ pub fn card(card: &CardLedger, moment: &str) -> Html {
     let keys = parts
         .map(|(class, (bytes, name))| html!("<li><i class={}></i>{} {}", class, size(bytes), name));
     html!(
-        "<figure class=card><figcaption>{} {}</figcaption><div class=bar>{}</div>\
-         <ul class=keys>{}</ul></figure>",
+        "<figure class=card><figcaption>{} {}</figcaption><div class=bar>{}</div>{}\
+         <ul class=keys>{}{}</ul></figure>",
         whole,
         moment,
         bar.collect::<Html>(),
-        keys.collect::<Html>()
+        refused
+            .map(|it| html!("<i class='request refused' style='width:{}%'></i>", percent(it, sum))),
+        keys.collect::<Html>(),
+        refused.map(|it| html!("<li><i class=refused></i>{} refused", size(it))),
     )
 }
 
-/// The moment of an error, as [`card`] takes it.
-pub fn at_error(card: &CardLedger) -> String {
-    format!("{} at the error", facts::beyond(card)).trim_start().into()
+/// The [`card`] at an error, with the request that was refused.
+pub fn card_at(error: &Failure) -> Html {
+    let moment = format!("{} at the error", facts::beyond(&error.card));
+    card(&error.card, moment.trim_start(), Some(error.requested))
 }
 
 /// A suffix such as ` in step 12`. It is empty if the job's `steps` are fewer than two.

@@ -1,9 +1,9 @@
-//! The data of the page's timeline: memory by step, marks for errors and near misses, and a linear
-//! projection of when the leaks will fill the card.
+//! The data of the page's timeline: memory by step, marks for errors, rescues and near misses, and
+//! a linear projection of when the leaks will fill the card.
 
 use super::markup::{Html, exact, for_script, html};
-use super::parts::{Page, missing, name};
-use crate::diagnose::{CardLedger, Finding};
+use super::parts::{Page, Section, name};
+use crate::diagnose::{CardLedger, Failure, Finding};
 use crate::report::{DeviceReport, Origin, TimelineRow};
 use crate::units::{count, grouped, size, two_figures};
 use serde::Serialize;
@@ -14,19 +14,45 @@ const MAX_PHASES: usize = 64;
 /// A labelled point on the chart.
 #[derive(Serialize)]
 struct Mark {
-    /// `fatal`, `recovered`, `miss` (a near miss) or `full` (the end of the projection).
+    /// `fatal`, `recovered`, `rescued`, `miss` (a near miss) or `full` (the end of the projection).
     kind: &'static str,
     step: u64,
     bytes: u64,
+    /// For a refused request, the bytes that were live. It reaches from there up to `bytes`.
+    live: Option<u64>,
     text: String,
 }
 
 /// The step that a fatal error cut short.
 #[derive(Serialize)]
-struct FailedStep {
+struct Ending {
     step: u64,
     peak: u64,
     reserved: u64,
+    /// False if the report tells only what was in use at the error, which the peak may have exceeded.
+    is_exact: bool,
+}
+
+impl Ending {
+    fn of(device: &DeviceReport, error: &Failure) -> Self {
+        // A peak that no row has was reached in this step.
+        let beyond = |peak: u64, of: fn(&TimelineRow) -> u64| {
+            device.timeline.iter().all(|row| of(row) < peak).then_some(peak)
+        };
+        let (peak, reserved) = match &device.failed_step {
+            Some(step) => (Some(step.peak_allocated), Some(step.peak_reserved)),
+            None => (
+                beyond(device.peak_allocated, |row| row.peak_allocated),
+                beyond(device.peak_reserved, |row| row.peak_reserved),
+            ),
+        };
+        Self {
+            step: exact(error.step),
+            peak: exact(peak.unwrap_or(0).max(error.card.live)),
+            reserved: exact(reserved.unwrap_or(0).max(error.card.reserved())),
+            is_exact: peak.is_some(),
+        }
+    }
 }
 
 /// The data that `assets/timeline.js` reads. The first seven fields have an item for each point.
@@ -45,7 +71,7 @@ struct Chart {
     /// The most that the allocator could reserve on this card, if that is known.
     room: Option<u64>,
     marks: Vec<Mark>,
-    ending: Option<FailedStep>,
+    ending: Option<Ending>,
     /// The step and bytes at each end of the line that projects the leaks.
     projection: Option<[[u64; 2]; 2]>,
 }
@@ -79,17 +105,29 @@ impl Chart {
     }
 
     fn mark(&mut self, kind: &'static str, step: u64, bytes: u64, text: String) {
-        self.marks.push(Mark { kind, step: exact(step), bytes: exact(bytes), text });
+        self.marks.push(Mark { kind, step: exact(step), bytes: exact(bytes), live: None, text });
     }
 
-    /// Marks up to `most` of the latest errors, and as many near misses.
+    /// Marks a refused request, as a bar on top of the bytes that were live.
+    fn add_request(&mut self, kind: &'static str, error: &Failure) {
+        let (live, cause) = (error.card.live, name(error.verdict).to_lowercase());
+        let (asked, held) = (size(error.requested), size(live));
+        self.marks.push(Mark {
+            kind,
+            step: exact(error.step),
+            bytes: exact(live.saturating_add(error.requested)),
+            live: Some(exact(live)),
+            text: format!("{asked} refused with {held} live ({cause}, {kind})"),
+        });
+    }
+
+    /// Marks up to `most` of the latest errors, and as many rescues and near misses.
     fn add_errors(&mut self, device: &DeviceReport, most: usize) {
         for entry in device.errors.iter().rev().take(most) {
-            let error = &entry.failure;
-            let kind = if entry.recovered { "recovered" } else { "fatal" };
-            let (asked, cause) = (size(error.requested), name(error.verdict).to_lowercase());
-            let text = format!("{asked} refused ({cause}, {kind})");
-            self.mark(kind, error.step, error.card.room(), text);
+            self.add_request(if entry.recovered { "recovered" } else { "fatal" }, &entry.failure);
+        }
+        for rescue in device.rescues.iter().rev().take(most) {
+            self.add_request("rescued", &rescue.failure);
         }
         for outlier in device.near_misses.iter().filter_map(|miss| miss.outlier).take(most) {
             let row = self.step.partition_point(|&step| step < outlier.step);
@@ -116,10 +154,10 @@ impl Chart {
 }
 
 /// The timeline of a device whose findings are `problems`, or the reason why it has none.
-pub fn section(page: Page, device: &DeviceReport, problems: &[&Finding]) -> Html {
+pub fn section(page: Page, device: &DeviceReport, problems: &[&Finding]) -> Section {
     let mut chart = Chart::new(&device.timeline, page.detail.most(4096));
     let Some(&last) = chart.step.last() else {
-        return missing(match page.report.origin {
+        return Err(match page.report.origin {
             _ if !device.tracked => "Tracking failed on this device, so there is no timeline.",
             Origin::Snapshot => "The snapshot shows no steps, so there is no timeline.",
             _ => "No step had ended, so there is no timeline.",
@@ -128,11 +166,7 @@ pub fn section(page: Page, device: &DeviceReport, problems: &[&Finding]) -> Html
     let card = device.fatal_error().map(|error| &error.card).or(device.card.as_ref());
     chart.room = card.map(CardLedger::room).filter(|&room| room > 0).map(exact);
     chart.add_errors(device, page.detail.most_of_vital(32));
-    chart.ending = device.fatal_error().map(|error| FailedStep {
-        step: exact(error.step),
-        peak: exact(error.card.live),
-        reserved: exact(error.card.reserved()),
-    });
+    chart.ending = device.fatal_error().map(|error| Ending::of(device, error));
     chart.project(problems);
     let stride = ((last - chart.step[0]) as f64 / (chart.step.len() - 1).max(1) as f64).round();
     let thinned = (stride > 1.0).then(|| {
@@ -141,5 +175,5 @@ pub fn section(page: Page, device: &DeviceReport, problems: &[&Finding]) -> Html
             grouped(stride as u64)
         )
     });
-    html!(include_str!("assets/timeline.html"), thinned, Html::data(&chart))
+    Ok(html!(include_str!("assets/timeline.html"), thinned, Html::data(&chart)))
 }

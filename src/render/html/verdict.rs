@@ -1,10 +1,10 @@
 //! The head of the page, which gives the verdict and its evidence, and the sections on the other
-//! findings and the other ranks.
+//! findings.
 
 use super::detail::first;
 use super::markup::{Html, html};
-use super::parts::{Page, at_error, badge, capitalised, card, fact, in_step, name, place};
-use crate::diagnose::{CardLedger, Finding, Verdict};
+use super::parts::{Page, badge, capitalised, card, card_at, fact, in_step, name, place};
+use crate::diagnose::{CardLedger, Finding, Remedy, Verdict};
 use crate::render::facts::{self, problems};
 use crate::report::{DeviceFinding, DeviceReport, Origin, Report, TimelineRow};
 use crate::units::{grouped, size, total};
@@ -53,20 +53,20 @@ pub fn verdict(page: Page) -> Html {
     let device = report.main_device();
     let mention = |entry: &&DeviceFinding| {
         let finding = &entry.finding;
-        let own = place(finding.stack.own_line());
+        let own = finding.stack.own_line().map(|line| html!(" at {}", place(Some(line))));
         let link = html!("<a href=#findings>{} on {}</a>", name(finding.verdict()), entry.device);
-        fact("Also", html!("{} at {}: {}", link, own, finding.summary))
+        fact("Also", html!("{}{}: {}", link, own, finding.summary))
     };
     let list = html!(
         "{}{}{}",
-        reason.map(|entry| terms(&entry.finding)),
+        reason.map(|entry| terms(page, &entry.finding)),
         device.map(|device| circumstances(report, device)),
         others.iter().take(MAX_MENTIONS).map(mention).collect::<Html>(),
     );
 
-    let running = report.running.then_some(Html::trusted(
-        "<li>The job had not exited when this was written. It was still running, or was killed.",
-    ));
+    let unknown =
+        "The job had not exited when this was written. It was still running, or was killed.";
+    let running = page.state.or(report.running.then_some(unknown)).map(|it| html!("<li>{}", it));
     let (notes, more_notes) = first(&report.notes, page.detail.most_of_vital(32), "notes");
     html!(
         "<section id=verdict class='panel {}'><h1>{}</h1><p class=lead>{}</p>\
@@ -76,7 +76,7 @@ pub fn verdict(page: Page) -> Html {
         summary,
         list,
         reason.map(|entry| evidence(page, &entry.finding)),
-        device.and_then(memory),
+        device.and_then(|device| memory(report, device)),
         running,
         notes.iter().map(|note| html!("<li>{}", note)).collect::<Html>(),
         more_notes,
@@ -85,13 +85,14 @@ pub fn verdict(page: Page) -> Html {
 
 /// The bar of the card at the fatal error, or else after the last step. The card at exit is the
 /// last resort, because by then a job has dropped its tensors.
-fn memory(device: &DeviceReport) -> Option<Html> {
+fn memory(report: &Report, device: &DeviceReport) -> Option<Html> {
     if let Some(error) = device.fatal_error() {
-        return Some(card(&error.card, &at_error(&error.card)));
+        return Some(card_at(error));
     }
     let ledger = device.card.as_ref()?;
     let Some(TimelineRow { step, usage, .. }) = device.timeline.last() else {
-        return Some(card(ledger, "at the end"));
+        let moment = if report.running { "when the report was made" } else { "at the end" };
+        return Some(card(ledger, moment, None));
     };
     let then = CardLedger {
         live: usage.allocated,
@@ -101,28 +102,45 @@ fn memory(device: &DeviceReport) -> Option<Html> {
         free: ledger.total.saturating_sub(total([ledger.outside, usage.reserved])),
         ..ledger.clone()
     };
-    Some(card(&then, &format!("after step {}", grouped(*step))))
+    let moment = format!("{} after step {}", facts::beyond(&then), grouped(*step));
+    Some(card(&then, moment.trim_start(), None))
 }
 
-/// Where a finding's blocks come from, what holds them, and the fix.
-fn terms(finding: &Finding) -> Html {
+/// A remedy's text, and labels for what it frees and whether that is enough, where the run tells.
+fn remedy(text: &str, remedy: Option<&Remedy>) -> Html {
+    let bytes = remedy.and_then(|it| it.bytes).filter(|&bytes| bytes > 0);
+    let bytes =
+        bytes.map(|bytes| html!("<span class='badge plain'>frees up to {}</span>", size(bytes)));
+    let enough = remedy.and_then(|it| it.enough).map(|enough| match enough {
+        true => Html::trusted("<span class='badge good'>enough</span>"),
+        false => Html::trusted("<span class='badge warn'>not enough alone</span>"),
+    });
+    html!("<span>{}</span> {} {}", text, bytes, enough)
+}
+
+/// Whether a finding lacks a stack because the whole report has none.
+fn is_stackless(page: Page, finding: &Finding) -> bool {
+    finding.stack.0.is_empty() && page.report.devices.iter().all(|it| it.table.lines.is_empty())
+}
+
+/// Where a finding's blocks come from, what holds them, and its remedies.
+fn terms(page: Page, finding: &Finding) -> Html {
     let route = facts::route(&finding.stack)
         .map(|(how, line)| html!("<span class=faint>{} {}</span>", how, place(Some(line))));
     let line = html!("{}{}", place(finding.stack.own_line()), route.collect::<Html>());
-    let origin = facts::line_label(finding).map(|label| fact(&capitalised(label), line));
+    let label = facts::line_label(finding).filter(|_| !is_stackless(page, finding));
+    let origin = label.map(|label| fact(&capitalised(label), line));
     let holds = facts::holds(finding).map(|text| fact("Holds", html!("{}", text)));
     let holder = finding.holder.as_ref().map(|holder| fact("Held by", html!("{}", holder.path)));
-    let others =
-        finding.remedies.iter().skip(1).take(2).map(|it| fact("Other fix", html!("{}", it.text)));
-    let others: Html = others.collect();
-    html!(
-        "{}{}{}<dt class=fix>Fix<dd class=fix>{}{}",
-        origin,
-        holds,
-        holder,
-        finding.advice,
-        others
-    )
+    let fix = (!finding.advice.is_empty()).then(|| {
+        html!(
+            "<dt class=fix>Fix<dd class=fix>{}",
+            remedy(&finding.advice, finding.remedies.first())
+        )
+    });
+    let others = finding.remedies.iter().skip(1).take(2);
+    let others: Html = others.map(|it| fact("Other fix", remedy(&it.text, Some(it)))).collect();
+    html!("{}{}{}{}{}", origin, holds, holder, fix, others)
 }
 
 /// The source, stack and largest sites of a finding. Empty for memory outside the allocator.
@@ -154,19 +172,9 @@ fn circumstances(report: &Report, device: &DeviceReport) -> Html {
         .map(|miss| fact("Near miss", html!("{}: {}", place(miss.stack.own_line()), miss.summary)));
     let recovered = facts::recovered(device).map(|text| fact("Got over", html!("{}", text)));
     let steady = facts::steady(report, device).map(|text| fact("Steady", html!("{}", text)));
-    let roles = facts::census::roles(device).map(|text| fact("By role", html!("{}", text)));
     let batch = facts::census::batch(device).map(|text| fact("Batch", html!("{}", text)));
     let rescues = facts::rescues(device).into_iter().map(|text| fact("Rescued", html!("{}", text)));
-    html!(
-        "{}{}{}{}{}{}{}",
-        failed,
-        rescues.collect::<Html>(),
-        miss,
-        recovered,
-        steady,
-        roles,
-        batch
-    )
+    html!("{}{}{}{}{}{}", failed, rescues.collect::<Html>(), miss, recovered, steady, batch)
 }
 
 /// The section that shows `preface`, the text about the whole run. Empty if there is none.
@@ -189,9 +197,9 @@ pub fn folded(page: Page, label: Html, finding: &Finding) -> Html {
         "<details class=panel><summary>{} {} <span class=faint>{}</span></summary>\
          <div class=columns><dl>{}</dl><div>{}</div></div></details>",
         label,
-        place(finding.stack.own_line()),
+        (!is_stackless(page, finding)).then(|| place(finding.stack.own_line())),
         finding.summary,
-        terms(finding),
+        terms(page, finding),
         evidence(page, finding)
     )
 }

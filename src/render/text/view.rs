@@ -80,6 +80,9 @@ impl View {
                 &format!("peaks: {peaks}. This is {main}; --device picks another."),
             );
         }
+        if self.run.members.len() > 1 && !self.run.has_ranks() {
+            sheet.row("processes", "--process picks another, by its id or its folder's name.");
+        }
         report.notes.iter().take(MAX_NOTES).for_each(|note| sheet.row("note", note));
         if self.run.runs > 1 {
             sheet.row("run", &format!("the latest of {}", grouped(self.run.runs as u64)));
@@ -122,26 +125,8 @@ impl View {
         format!("{signatures:?} {holder:?}")
     }
 
-    /// Explains why the report is not the final one, and how old it is. `None` if the job exited.
     fn state(&self) -> Option<String> {
-        let Member { life, digest, .. } = self.shown();
-        let age =
-            digest.written.map(|written| format!(", {} ago", duration(self.run.now - written)));
-        let last = format!("from step {}{}", grouped(digest.steps), age.unwrap_or_default());
-        match life {
-            Life::Ended => None,
-            Life::Running => Some(format!("The job is still running. This report is {last}.")),
-            Life::Killed => Some(format!(
-                "The job was killed, crashed or called os._exit: process {} is gone, and wrote no \
-                 final report. This one is {last}.",
-                digest.pid
-            )),
-            Life::Silent => Some(format!(
-                "The job on {} was killed or is idle: it wrote no final report, and its latest is \
-                 {last}.",
-                digest.host
-            )),
-        }
+        self.run.state_of(self.shown())
     }
 
     /// One line on how far the job is.
@@ -188,6 +173,29 @@ impl View {
                 format!("{},\n  \"ranks\": {}\n}}", fields.trim_end(), ranks.replace('\n', "\n  "))
             }
             None => json,
+        }
+    }
+}
+
+impl Run {
+    /// Explains why a process's report is not the final one, and how old it is. `None` if it exited.
+    pub(in crate::render) fn state_of(&self, member: &Member) -> Option<String> {
+        let Member { life, digest, .. } = member;
+        let age = digest.written.map(|written| format!(", {} ago", duration(self.now - written)));
+        let last = format!("from step {}{}", grouped(digest.steps), age.unwrap_or_default());
+        match life {
+            Life::Ended => None,
+            Life::Running => Some(format!("The job is still running. This report is {last}.")),
+            Life::Killed => Some(format!(
+                "The job was killed, crashed or called os._exit: process {} is gone, and wrote no \
+                 final report. This one is {last}.",
+                digest.pid
+            )),
+            Life::Silent => Some(format!(
+                "The job on {} was killed or is idle: it wrote no final report, and its latest is \
+                 {last}.",
+                digest.host
+            )),
         }
     }
 }

@@ -1,9 +1,10 @@
-// What the timeline draws besides its series: epochs, phases, the card's limit, errors and the
-// projection. `colour` gives the value of one of the style sheet's colours.
+// What the timeline draws besides its series: epochs, phases, the card's limit, errors with their
+// requests, and the projection. `colour` gives the value of one of the style sheet's colours.
 
 const MARKS = {
   fatal: ["bad", "✕", "out of memory"],
   recovered: ["warn", "✕", "recovered error"],
+  rescued: ["good", "✕", "rescued"],
   miss: ["warn", "▲", "near miss"],
   full: ["bad", "●", "projected exhaustion"],
 };
@@ -90,10 +91,15 @@ function drawMarks(plot, data, colour) {
       const isInSight = end > from && y(reached) >= top && y(low) <= top + bbox.height;
       if (isInSight) line("bad", 2, [6, 4], [x(from), y(low)], [x(end), y(reached)]);
     }
-    for (const { kind, step, bytes } of data.marks) {
+    for (const { kind, step, bytes, live } of data.marks) {
       const [name, glyph] = MARKS[kind];
       const [across, down, arm] = [x(step), clamp(y(bytes), top, top + bbox.height), 5 * ratio];
       if (across < left || across > right) continue;
+      if (live !== null) {
+        const height = Math.max(clamp(y(live), top, top + bbox.height) - down, 2 * ratio);
+        ctx.fillStyle = `${colour("bad")}66`;
+        ctx.fillRect(across - arm, down, 2 * arm, height);
+      }
       if (kind !== "miss") line(name, 1, [2, 3], [across, down], [across, top + bbox.height]);
       if (glyph === "✕") {
         for (const tilt of [arm, -arm]) {

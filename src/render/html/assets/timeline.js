@@ -3,6 +3,10 @@
 const SERIES = ["reserved", "peak", "floor"];
 // A projection is in the first view if it is at most this many times as long as the job.
 const NEAR_PROJECTION = 3;
+// A drag of fewer pixels than this is a click.
+const LEAST_DRAG = 8;
+// The axis makes room for a refused request, up to this many times the card.
+const TALLEST_REQUEST = 1.5;
 
 function timeline(panel, data) {
   const box = panel.querySelector(".plot");
@@ -20,7 +24,11 @@ function timeline(panel, data) {
   let view = firstView;
   const valueAt = (step, name) =>
     data[name][rowOf.get(step)] ?? (step === data.ending?.step ? data.ending[name] : null);
-  let current = stops.indexOf(last);
+  // The readout is about `current`. That follows the pointer, and returns to `chosen` when it leaves.
+  let [current, chosen] = [stops.indexOf(last), null];
+  // The first step and the number of steps that the reader has zoomed to, if any.
+  let zoomed = null;
+  let showsCard = true;
 
   function extent() {
     const end = view === "room" ? stops.at(-1) : last;
@@ -28,9 +36,22 @@ function timeline(panel, data) {
     return [stops[0] - clamp(stops[0] - 0.5, 0.5, margin), end + margin];
   }
 
+  // The highest that the projection and the refused requests reach between two steps.
+  function tallestMark(min, max) {
+    const requests = data.marks.filter(({ step, live }) => live !== null && step >= min && step <= max);
+    const heights = requests.map(({ bytes }) => Math.min(bytes, TALLEST_REQUEST * (data.room ?? bytes)));
+    if (view === "room" && max > last && data.projection) {
+      const [[from, low], [to, high]] = data.projection;
+      heights.push(low + ((high - low) * (Math.min(max, to) - from)) / (to - from));
+    }
+    return Math.max(0, ...heights);
+  }
+
   // Only the floor's own view leaves out zero, since a slow leak is too small to see beside it.
   function height(_, lowest, highest) {
-    const top = Math.max(highest ?? 0, view === "room" ? data.room : 0, 1024);
+    const [min, max] = zoomed ? [zoomed[0], zoomed[0] + zoomed[1]] : extent();
+    const marks = view === "floor" ? 0 : tallestMark(min, max);
+    const top = Math.max(highest ?? 0, marks, view === "room" && showsCard ? data.room : 0, 1024);
     if (view !== "floor" || lowest === null) return [0, 1.12 * top];
     const margin = Math.max((top - lowest) / 8, 512);
     return [Math.max(lowest - margin, 0), top + margin];
@@ -50,7 +71,7 @@ function timeline(panel, data) {
       ...dimensions(),
       padding: [20, 14, 0, 0],
       legend: { show: false },
-      cursor: { y: false, bind: { dblclick: () => () => reset() } },
+      cursor: { y: false, drag: { setScale: false }, bind: { dblclick: () => () => reset() } },
       scales: { x: { time: false }, y: { range: height } },
       axes: [
         {
@@ -82,7 +103,11 @@ function timeline(panel, data) {
         drawAxes: [(plot) => drawCalendar(plot, data, colour)],
         draw: [(plot) => drawMarks(plot, data, colour)],
         setCursor: [({ cursor }) => cursor.idx != null && cursor.event && read(cursor.idx)],
-        setScale: [({ scales: { x } }) => (box.dataset.steps = `${Math.ceil(x.min)}-${Math.floor(x.max)}`)],
+        setSelect: [endDrag],
+        setScale: [({ scales: { x, y } }) => {
+          box.dataset.steps = `${Math.ceil(x.min)}-${Math.floor(x.max)}`;
+          box.dataset.top = y.max;
+        }],
       },
     },
     [stops, ...SERIES.map((name) => stops.map((step) => valueAt(step, name) ?? null))],
@@ -100,6 +125,10 @@ function timeline(panel, data) {
         parts.push(element("span", "", `${name} `, element("b", "", size(data[name][row]))));
       }
       parts.push(element("span", "", `gaps ${size(data.gaps[row])}`));
+    } else if (step === data.ending?.step) {
+      const { peak, reserved, is_exact } = data.ending;
+      parts.push(element("span", "", is_exact ? "peak " : "peak at least ", element("b", "", size(peak))));
+      parts.push(element("span", "", "reserved ", element("b", "", size(reserved))));
     }
     for (const { kind, text } of data.marks.filter((mark) => mark.step === step)) {
       parts.push(element("b", MARKS[kind][0], text));
@@ -112,11 +141,25 @@ function timeline(panel, data) {
     const [start, end] = extent();
     span = Math.min(Math.max(span, 4), end - start);
     const min = clamp(from, start, end - span);
+    zoomed = span < end - start ? [min, span] : null;
+    showsCard ||= !zoomed;
     plot.batch(() => plot.setScale("x", { min, max: min + span }));
   }
 
+  // As `show`, with an axis that fits those steps and not the whole card.
+  function zoomTo(from, span) {
+    showsCard = false;
+    show(from, span);
+  }
+
+  function endDrag({ select: { left, width } }) {
+    plot.setSelect({ width: 0, height: 0 }, false);
+    const [from, to] = [left, left + width].map((at) => plot.posToVal(at, "x"));
+    if (width >= LEAST_DRAG) zoomTo(from, to - from);
+  }
+
   function point(at) {
-    at = clamp(at, 0, stops.length - 1);
+    chosen = at = clamp(at, 0, stops.length - 1);
     if (stops[at] > extent()[1]) choose("room");
     const { min, max } = plot.scales.x;
     if (stops[at] < min || stops[at] > max) show(stops[at] - (max - min) / 2, max - min);
@@ -124,25 +167,29 @@ function timeline(panel, data) {
     read(at);
   }
 
+  // Zooms around the step that the reader has chosen, or else around the middle.
   function zoom(factor) {
     const { min, max } = plot.scales.x;
-    const pivot = stops[current] >= min && stops[current] <= max ? stops[current] : (min + max) / 2;
-    show(pivot - (pivot - min) * factor, (max - min) * factor);
-    plot.setCursor({ left: plot.valToPos(stops[current], "x"), top: 1 }, false);
+    const isInView = stops[chosen] >= min && stops[chosen] <= max;
+    const pivot = isInView ? stops[chosen] : (min + max) / 2;
+    zoomTo(pivot - (pivot - min) * factor, (max - min) * factor);
+    if (isInView) point(chosen);
   }
 
   function choose(wanted) {
-    view = wanted;
+    [view, showsCard] = [wanted, true];
     for (const choice of views) press(choice, choice.dataset.view === view);
     plot.batch(() => {
       SERIES.forEach((name, at) => plot.setSeries(at + 1, { show: view !== "floor" || name === "floor" }));
     });
-    show(0, Infinity);
+    show(...(zoomed ?? [0, Infinity]));
   }
 
   function reset() {
+    zoomed = chosen = null;
     choose(firstView);
     plot.setCursor({ left: -10, top: -10 }, false);
+    read(stops.indexOf(last));
   }
 
   function nextMark() {
@@ -166,6 +213,12 @@ function timeline(panel, data) {
     n: nextMark,
     Escape: reset,
   });
+  let pressedAt;
+  plot.over.addEventListener("mousedown", (event) => (pressedAt = event.clientX));
+  plot.over.addEventListener("mouseup", (event) => {
+    chosen = Math.abs(event.clientX - pressedAt) < LEAST_DRAG ? current : null;
+  });
+  plot.over.addEventListener("mouseleave", () => read(chosen ?? stops.indexOf(last)));
   button("in").onclick = zoomIn;
   button("out").onclick = zoomOut;
   button("reset").onclick = reset;
@@ -180,11 +233,16 @@ function timeline(panel, data) {
   panel.querySelector(".keys").append(
     ...[...SERIES].reverse().map((name) => key(element("i", name), name)),
     ...[...kinds].map((kind) => key(element("b", MARKS[kind][0], MARKS[kind][1]), MARKS[kind][2])),
+    ...(data.marks.some(({ live }) => live !== null) ? [key(element("i", "refused"), "refused request")] : []),
     ...phases.map((name, phase) => key(element("i", `strip ${phaseHue(phase)}`), name)),
   );
-  new ResizeObserver(() => box.clientWidth && plot.setSize(dimensions())).observe(box);
-  document.addEventListener("themechange", () => plot.redraw(false, true));
+  const resizing = new ResizeObserver(() => box.clientWidth && plot.setSize(dimensions()));
+  resizing.observe(box);
+  panel.addEventListener("themechange", () => plot.redraw(false, true));
+  panel.addEventListener("leave", () => {
+    resizing.disconnect();
+    plot.destroy();
+  });
   reset();
-  read(current);
 }
 

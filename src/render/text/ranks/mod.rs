@@ -7,9 +7,11 @@ mod text;
 
 use crate::diagnose::Verdict;
 use crate::load::{Life, Member, Run};
+use crate::report::FILE_NAME;
 use serde::Serialize;
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
+use std::path::Path;
 
 /// Among ranks with one signature, those above this many times the median leak rate or peak form a
 /// group of their own.
@@ -65,6 +67,21 @@ fn signature(member: &Member) -> impl Ord {
 /// The figure that alike processes are compared by: the leak's rate, or else the peak.
 fn measure(member: &Member) -> f64 {
     member.digest.bytes_per_step.unwrap_or(member.digest.peak as f64)
+}
+
+impl Run {
+    /// Whether each process has a rank of its own, by which it can be named.
+    pub(in crate::render) fn has_ranks(&self) -> bool {
+        let ranks = || self.members.iter().map(|member| member.rank);
+        ranks().all(|rank| rank.is_some()) && ranks().is_sorted_by(|a, b| a < b)
+    }
+
+    /// The path of a file within the run, without the usual `report.json`.
+    pub(in crate::render) fn name_of(&self, path: &Path) -> String {
+        let path = path.strip_prefix(&self.folder).unwrap_or(path);
+        let folder = path.parent().filter(|it| path.ends_with(FILE_NAME) && *it != Path::new(""));
+        folder.unwrap_or(path).to_string_lossy().into()
+    }
 }
 
 impl Ranks {

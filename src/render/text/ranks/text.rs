@@ -2,7 +2,6 @@
 
 use super::{Group, Ranks, Reason};
 use crate::load::{Digest, Member, Run};
-use crate::report::FILE_NAME;
 use crate::units::{count, grouped, rate, size};
 use serde_json::{Value, json};
 use std::ops::RangeInclusive;
@@ -24,8 +23,7 @@ struct Names<'a> {
 
 impl<'a> Names<'a> {
     fn of(run: &'a Run) -> Self {
-        let ranks = Vec::from_iter(run.members.iter().map(|member| member.rank));
-        Self { run, are_ranks: !ranks.contains(&None) && ranks.is_sorted_by(|a, b| a < b) }
+        Self { run, are_ranks: run.has_ranks() }
     }
 
     fn count(&self, number: usize) -> String {
@@ -36,14 +34,12 @@ impl<'a> Names<'a> {
         }
     }
 
-    /// A short name for a file: its path within the run, without the usual `report.json`.
+    /// A short name for a file.
     fn file(&self, path: &Path) -> String {
-        let path = path.strip_prefix(&self.run.folder).unwrap_or(path);
-        let folder = path.parent().filter(|it| path.ends_with(FILE_NAME) && *it != Path::new(""));
-        let name = folder.unwrap_or(path).to_string_lossy();
+        let name = self.run.name_of(path);
         match name.char_indices().rev().nth(MAX_NAME) {
             Some((at, _)) => format!("...{}", &name[at..]),
-            None => name.into(),
+            None => name,
         }
     }
 
@@ -107,7 +103,28 @@ fn describe(group: &Group, run: &Run) -> String {
     Vec::from_iter(parts.into_iter().flatten()).join(", ")
 }
 
+impl Group {
+    /// Its outcome in words, such as `HEALTHY, peak 1.0 GiB, 40 steps`.
+    pub(in crate::render) fn outcome(&self, run: &Run) -> String {
+        describe(self, run)
+    }
+}
+
 impl Ranks {
+    /// What a group is called: the odd one out, or else the number of its processes.
+    pub(in crate::render) fn label(&self, group: &Group, run: &Run) -> String {
+        let is_odd = self.odd_one_out == Some(group.members[0]);
+        if is_odd { "odd one out".into() } else { Names::of(run).count(group.members.len()) }
+    }
+
+    /// The rows on which process failed first, and on the ranks that left no report.
+    pub(in crate::render) fn remarks(&self, run: &Run) -> Vec<(String, String)> {
+        let first = self.order_of_failure(&Names::of(run));
+        let missing = (!self.missing.is_empty())
+            .then(|| ("missing".into(), format!("{} left no report", ranges(&self.missing))));
+        first.map(|text| ("failed first".into(), text)).into_iter().chain(missing).collect()
+    }
+
     /// The headline's tags, which say whose report follows and why, and what else is amiss.
     pub(in crate::render::text) fn tags(&self, run: &Run) -> Vec<String> {
         let names = Names::of(run);
@@ -138,10 +155,8 @@ impl Ranks {
     pub(in crate::render::text) fn rows(&self, run: &Run) -> Vec<(String, String)> {
         let names = Names::of(run);
         let mut rows = Vec::from_iter(self.groups.iter().take(MAX_GROUPS).map(|group| {
-            let is_odd = self.odd_one_out == Some(group.members[0]);
-            let label =
-                if is_odd { "odd one out".into() } else { names.count(group.members.len()) };
-            (label, format!("{}: {}", names.list(&group.members), describe(group, run)))
+            let members = names.list(&group.members);
+            (self.label(group, run), format!("{members}: {}", describe(group, run)))
         }));
         if let Some(rest @ [_, ..]) = self.groups.get(MAX_GROUPS..) {
             let label = names.count(rest.iter().map(|group| group.members.len()).sum());
@@ -150,10 +165,7 @@ impl Ranks {
                 format!("in {}, which --json lists", count(rest.len() as u64, "more group")),
             ));
         }
-        rows.extend(self.order_of_failure(&names).map(|text| ("failed first".into(), text)));
-        if !self.missing.is_empty() {
-            rows.push(("missing".into(), format!("{} left no report", ranges(&self.missing))));
-        }
+        rows.extend(self.remarks(run));
         for fault in run.faults.iter().take(MAX_FAULTS) {
             rows.push(("unreadable".into(), format!("{}: {}", names.file(&fault.path), fault.why)));
         }

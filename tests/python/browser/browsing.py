@@ -1,4 +1,4 @@
-"""Writes pages with `vramscope report --html`, and opens them in headless Chromium."""
+"""Writes pages with `vramscope report --html`, and finds its way around them in Chromium."""
 
 import contextlib
 import copy
@@ -11,9 +11,12 @@ import sys
 
 import pytest
 
-from running import MIB, environment
+from running import MIB, REPOSITORY, environment
 
 QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-component-update"]
+# The tests share one browser and one job, and so one worker.
+MARKS = [pytest.mark.gpu, pytest.mark.standin, pytest.mark.xdist_group("page")]
+SAMPLE = json.loads((REPOSITORY / "tests/page/report.json").read_text())
 
 
 @contextlib.contextmanager
@@ -29,15 +32,48 @@ def chromium():
         browser.close()
 
 
-def write_page(folder, *reports):
-    for rank, report in enumerate(reports):
-        (folder / f"run/{rank}").mkdir(parents=True)
-        (folder / f"run/{rank}/report.json").write_text(json.dumps(report))
+def command(*words):
+    program = [sys.executable, "-m", "vramscope", *words]
+    return subprocess.run(program, env=environment("host"), capture_output=True, text=True)
+
+
+def write_run(folder, *reports, name=str):
+    for at, report in enumerate(reports):
+        (folder / "run" / name(at)).mkdir(parents=True)
+        (folder / "run" / name(at) / "report.json").write_text(json.dumps(report))
+    return folder / "run"
+
+
+def write_page(folder, *reports, name=str):
     page = folder / "page.html"
-    command = [sys.executable, "-m", "vramscope", "report", folder / "run", "--html", page]
-    done = subprocess.run(command, env=environment("host"), capture_output=True, text=True)
+    done = command("report", write_run(folder, *reports, name=name), "--html", page)
     assert done.returncode == 0, done.stderr
     return page
+
+
+def shown(page, selector):
+    return page.locator(f".device:not([hidden]) {selector}")
+
+
+def text(page, selector):
+    return " ".join(shown(page, selector).inner_text().split())
+
+
+def press(page, *keys):
+    for key in keys:
+        page.keyboard.press(key)
+
+
+def tab_to(page, selector):
+    for _ in range(60):
+        press(page, "Tab")
+        if page.evaluate("selector => document.activeElement.matches(selector)", selector):
+            return
+    pytest.fail(f"Tab does not reach {selector}")
+
+
+def steps_in_view(page):
+    return [int(step) for step in shown(page, ".plot").get_attribute("data-steps").split("-")]
 
 
 def week_long(report, devices):
