@@ -51,15 +51,19 @@ pub struct FailedStep {
     /// The most bytes that were reserved at once in it.
     pub peak_reserved: u64,
     /// Pairs of an index into the device's `lines`, and the bytes that were live at the error from
-    /// the stacks whose own line that is.
+    /// the stacks whose own line that is. It is empty if very many sites had live blocks.
     pub live_by_line: Vec<(u32, u64)>,
 }
 
 impl FailedStep {
+    /// Each site's stack is looked up while the device is locked, so their number is bounded.
+    const MAX_SITES: usize = 4096;
+
     fn new(error: &Failure, tracker: &Tracker, table: &SiteTable) -> Self {
         let numbers: FxHashMap<_, u32> = table.lines.iter().zip(0..).collect();
         let mut live = BTreeMap::<u32, u64>::new();
-        for (site, bytes) in error.held().filter(|&(_, bytes)| bytes > 0) {
+        let held = Vec::from_iter(error.held().filter(|&(_, bytes)| bytes > 0));
+        for &(site, bytes) in held.iter().filter(|_| held.len() <= Self::MAX_SITES) {
             if let Some(&at) = Stack::of(site, tracker).own_line().and_then(|it| numbers.get(it)) {
                 *live.entry(at).or_default() += bytes;
             }

@@ -1,7 +1,7 @@
 //! Excerpts of the user's source. A report carries them because it is read later and elsewhere.
 
 use super::Report;
-use crate::diagnose::{Line, Stack};
+use crate::diagnose::{Finding, Line, Remedy, Stack};
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 use std::path::Path;
@@ -13,6 +13,9 @@ const MAX_EXCERPTS: usize = 96;
 const MAX_STACKS: usize = 384;
 /// How many of the user's calling lines are given with a stack's own line.
 const MAX_CALLERS: usize = 2;
+/// These bound the work on a damaged report. A job's has no deeper stack, and no more remedies.
+const MAX_DEPTH: usize = 256;
+const MAX_REMEDIES: usize = 3;
 /// The most lines that [`Sources`] caches. Any further ones are read each time.
 const MAX_REMEMBERED: usize = 1024;
 const MAX_COLUMNS: usize = 200;
@@ -76,12 +79,14 @@ impl Sources {
         let leading = (findings.clone().take(8).map(|finding| &finding.stack))
             .chain(errors.chain(rescues.map(|it| &it.failure)).map(|error| &error.stack))
             .chain(misses.map(|finding| &finding.stack));
-        let others = (findings.take(2).flat_map(|it| &it.sites).map(|share| share.stack.clone()))
-            .chain(all_errors.map(|entry| entry.failure.stack.clone()))
-            .chain(tables.flat_map(|table| table.sites.iter().map(|site| table.stack(site))));
+        let others =
+            (findings.clone().take(2).flat_map(|it| &it.sites).map(|share| share.stack.clone()))
+                .chain(all_errors.map(|entry| entry.failure.stack.clone()))
+                .chain(tables.flat_map(|table| table.sites.iter().map(|site| table.stack(site))));
         let others = Vec::from_iter(others.take(MAX_STACKS));
         let lines = (leading.take(MAX_STACKS))
             .flat_map(|stack| stack.own_line().into_iter().chain(stack.callers()))
+            .chain(findings.take(8).flat_map(Finding::lines_to_edit))
             .chain(others.iter().filter_map(Stack::own_line))
             .chain(others.iter().flat_map(Stack::callers));
         let mut seen = FxHashSet::default();
@@ -115,6 +120,20 @@ impl Stack {
         let own = self.own_line().map(|own| (&own.file, own.line));
         let others = self.0.iter().filter(move |it| Some((&it.file, it.line)) != own);
         others.filter(|it| !it.library).take(MAX_CALLERS)
+    }
+}
+
+impl Finding {
+    /// The user's lines in its stack that its remedies name. They can be far out from the own line.
+    pub(crate) fn lines_to_edit(&self) -> impl Iterator<Item = &Line> {
+        let is_named = |line: &&Line| {
+            let place = line.place();
+            self.remedies.iter().take(MAX_REMEDIES).any(|Remedy { text, .. }| {
+                let mut rests = text.split(&place).skip(1);
+                rests.any(|rest| !rest.starts_with(|it: char| it.is_ascii_digit()))
+            })
+        };
+        self.stack.0.iter().filter(|line| !line.library).take(MAX_DEPTH).filter(is_named)
     }
 }
 

@@ -99,7 +99,7 @@ fn diagnosis(page: Page, failure: &Failure, rows: Option<Html>) -> Html {
         fact("Short by", html!("{}", size(failure.shortfall))),
         lists.map(|(term, list)| fact(term, list)).collect::<Html>(),
         rows,
-        page.source_of(&failure.stack),
+        page.source_of(&failure.stack, &[]),
         live,
         card_at(failure),
     )

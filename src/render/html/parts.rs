@@ -61,10 +61,19 @@ impl<'a> Page<'a> {
         Some(html!("<span class=caller>{} {}</span>", how, self.quoted_place(Some(caller?))))
     }
 
-    /// The source around the user's own line and around its nearest callers, and the whole stack.
-    pub fn source_of(self, stack: &Stack) -> Html {
+    /// The source around a stack's own line and around two of its callers, and the whole stack. The
+    /// callers are those `to_edit`, and then the nearest.
+    pub fn source_of(self, stack: &Stack, to_edit: &[&Line]) -> Html {
         let listing = |line, how, most| Some(self.listing(self.excerpt(line)?.1, how, most));
-        let callers = stack.callers().filter_map(|it| listing(it, "called from ", CALLER_LINES));
+        let named = to_edit.iter().map(|&line| (line, "a fix names "));
+        let mut seen = Vec::from_iter(stack.own_line().map(|own| (&own.file, own.line)));
+        let callers = named.chain(stack.callers().map(|line| (line, "called from ")));
+        let callers = callers.filter(|(line, _)| {
+            let is_new = !seen.contains(&(&line.file, line.line));
+            seen.push((&line.file, line.line));
+            is_new
+        });
+        let callers = callers.filter_map(|(line, how)| listing(line, how, CALLER_LINES)).take(2);
         html!(
             "{}{}{}",
             stack.own_line().and_then(|line| listing(line, "", OWN_LINES)),

@@ -155,7 +155,7 @@ fn evidence(page: Page, finding: &Finding) -> Html {
             page.shares(&finding.sites)
         )
     });
-    html!("{}{}", page.source_of(&finding.stack), sites)
+    html!("{}{}", page.source_of(&finding.stack, &Vec::from_iter(finding.lines_to_edit())), sites)
 }
 
 /// Rows on the verdict's device: its fatal error, rescues, latest near miss, recovered errors and

@@ -91,6 +91,14 @@ def test_the_caller_of_a_helper_is_quoted(visit, reports):
     assert caller in text(page, ".owners")
 
 
+def test_the_line_that_a_remedy_names_is_quoted_however_far_out(visit, reports):
+    report = reports["validation_keeps_its_graph"]
+    call = [line for line in report["findings"][0]["stack"] if not line["library"]][3]
+    assert f"sights.py:{call['line']} under torch.no_grad()" in report["findings"][0]["advice"]
+    source = visit(report).locator("#verdict .source", has_text="a fix names")
+    assert source.locator("mark").inner_text().strip().startswith("model(torch.ones(12288")
+
+
 def test_a_bare_census_fills_its_page(visit, reports):
     """As of a process that was not tracked: no steps, no stacks and no error."""
     report = copy.deepcopy(reports["validation_keeps_its_graph"])

@@ -83,7 +83,13 @@ class Layer(nn.Module):
         self.up, self.down = nn.Linear(512, 2048), nn.Linear(2048, 512)
 
     def forward(self, x):
-        return x + self.down(self.up(x).relu())
+        return x + self.mix(x)
+
+    def mix(self, x):
+        return self.down(self.widen(x))
+
+    def widen(self, x):
+        return self.up(x).relu()
 
 
 @scenario
