@@ -97,10 +97,11 @@ fn list_with(run: &Run, ranks: &Ranks, shown: usize, detail: Detail) -> Html {
     let (faults, more_faults) = first(&run.faults, detail.most(64), "unreadable files");
     let faults = faults.iter().map(|fault| fact("Unreadable", html!("{}", fault.to_string())));
     html!(
-        "<section id=ranks data-folder='{}'><h2>The whole run</h2><p class=about>The rest of the \
+        "<section id=ranks data-folder='{}'><h2>The whole run</h2><p class=about>{}The rest of the \
          page is about one process. Choose another here, or with <code>vramscope report {}</code>.\
          </p><div class=panel><dl>{}{}{}</dl>{}{}{}</div></section>",
         absolute(&Path::new(".").join(&run.folder)),
+        (shown == ranks.shown).then(|| format!("Shown first: {}. ", ranks.tags(run).join("; "))),
         if has_ranks { "--rank N" } else { "--process NAME" },
         groups.iter().map(row).collect::<Html>(),
         remarks.collect::<Html>(),

@@ -126,7 +126,7 @@ impl Ranks {
     }
 
     /// The headline's tags, which say whose report follows and why, and what else is amiss.
-    pub(in crate::render::text) fn tags(&self, run: &Run) -> Vec<String> {
+    pub(in crate::render) fn tags(&self, run: &Run) -> Vec<String> {
         let names = Names::of(run);
         let (all, alike) = (run.members.len(), self.groups[0].members.len());
         let (name, total) = (names.list(&[self.shown]), names.count(all));
