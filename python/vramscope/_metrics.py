@@ -13,7 +13,7 @@ def metrics(device: object = None, *, unknown: float | None = None) -> dict[str,
     nothing leaks, is left out, unless `unknown` gives a number to put in its place.
     """
     index = None if device is None else _index(device)
-    if not isinstance(unknown, int | float | None):
+    if unknown is not None and not isinstance(unknown, int | float):
         raise TypeError(f"unknown must be a number or None, not {type(unknown).__name__}")
     if not (_install.is_configured() or _install.is_running()):
         return {}
