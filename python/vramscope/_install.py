@@ -85,6 +85,7 @@ def configure(at_start: Sequence[str | None], asked: str | None) -> bool:
             _native.say(notice)
         return False
     _configured = True
+    _notebook.follow_cells()
     _published.update([run])
     _publish()
     return True

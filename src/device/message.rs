@@ -41,7 +41,7 @@ pub(super) fn out_of_memory(name: DeviceName, refusal: &Refusal, usage: Usage) -
 pub(super) fn diagnosed(text: &str, reason: Option<&Finding>) -> String {
     let figures = text.split(MARK).next().unwrap_or(text);
     let Some(reason) = reason else { return figures.into() };
-    let line = reason.stack.own_line().map(|line| format!("See {line}."));
+    let line = reason.stack.described().map(|line| format!("See {line}."));
     let parts = [Some(reason.summary.clone()), line, Some(format!("Fix: {}", reason.advice))];
     let start = format!("{figures}{MARK}{}.", reason.verdict().title());
     parts.into_iter().flatten().fold(start, |text, part| with(text, Some(&part)))

@@ -183,8 +183,9 @@ impl Watch {
             for group in
                 diagnose::groups(&fresh, holders).into_iter().take(MAX_WARNINGS - self.warned.len())
             {
-                let finding =
+                let mut finding =
                     diagnose::leak_findings(&group, tracker, holders, headroom).swap_remove(0);
+                diagnose::name_module(&mut finding, self.peak.inventory());
                 self.warn(name, group, &finding, tracker);
             }
         }

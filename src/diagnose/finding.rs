@@ -2,6 +2,7 @@
 
 use super::remedy::Remedy;
 use super::stack::Stack;
+use super::sums::{self, Room};
 use crate::track::{Amount, Holding, Ledger, Outlier, SiteId, Tracker, Work};
 use serde::{Deserialize, Serialize};
 
@@ -304,12 +305,15 @@ pub struct Finding {
     /// For a spike, the outsized block beside its site's usual sizes.
     pub outlier: Option<Outlier>,
     /// The sites concerned, largest first, except that a site of the line that holds the most leads
-    /// the finding behind an error. At most 12 are listed.
+    /// the finding behind an error. Of more than 12, eight are listed and the rest are added up by
+    /// line, into four at most.
     pub sites: Vec<Share>,
 }
 
 impl Finding {
     const MAX_SITES: usize = 12;
+    /// Of more sites than that, this many are listed one by one.
+    const SINGLE_SITES: usize = 8;
 
     /// A finding with the totals, stack and purpose of these sites. The caller adds the rest.
     pub(super) fn about(kind: Kind, mut sites: Vec<(SiteId, Amount)>, tracker: &Tracker) -> Self {
@@ -317,11 +321,11 @@ impl Finding {
         Self::in_order(kind, &sites, tracker)
     }
 
-    /// As [`Self::about`], but led by the user's line that holds the most. One line can have many
+    /// As [`Self::about`], but led by the line that holds the most. One line can have many
     /// sites, each of which is smaller than another line's only one.
     pub(super) fn by_line(kind: Kind, mut sites: Vec<(SiteId, Amount)>, tracker: &Tracker) -> Self {
         sites.sort_by_key(|&(site, amount)| (std::cmp::Reverse(amount.bytes), site));
-        let line = |site| tracker.stacks().traits(site).own_line;
+        let line = |site| tracker.stacks().line_keys(site).own;
         let mut lines = rustc_hash::FxHashMap::<_, u64>::default();
         sites.iter().for_each(|&(site, it)| *lines.entry(line(site)).or_default() += it.bytes);
         let most = lines.values().max();
@@ -338,9 +342,16 @@ impl Finding {
     }
 
     fn in_order(kind: Kind, sites: &[(SiteId, Amount)], tracker: &Tracker) -> Self {
-        let shares = sites.iter().take(Self::MAX_SITES);
-        let shares: Vec<_> =
-            shares.map(|&(site, amount)| Share::new(site, amount, tracker)).collect();
+        let is_short = sites.len() <= Self::MAX_SITES;
+        let (single, rest) =
+            sites.split_at(if is_short { sites.len() } else { Self::SINGLE_SITES });
+        let mut shares: Vec<_> =
+            single.iter().map(|&(site, amount)| Share::new(site, amount, tracker)).collect();
+        if !is_short {
+            let room = Room { by_layer: 0, by_line: Self::MAX_SITES - Self::SINGLE_SITES };
+            shares.extend(sums::shares(rest.to_vec(), room, tracker));
+            shares[1..].sort_by_key(|share| std::cmp::Reverse(share.bytes));
+        }
         Self {
             kind,
             bytes: sites.iter().map(|(_, amount)| amount.bytes).sum(),

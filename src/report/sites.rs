@@ -1,6 +1,7 @@
 //! A report's table of the sites that hold the most. Each source line is stored once, and stacks
 //! refer to it by index.
 
+use crate::diagnose::sums::{self, Room};
 use crate::diagnose::{Finding, Line, Purpose, SegmentMap, Stack};
 use crate::track::{Amount, Ledger, Site, SiteId, Tracker};
 use rustc_hash::FxHashMap;
@@ -9,6 +10,8 @@ use std::cmp::Reverse;
 
 /// How many sites are listed for each of the measures in [`Holdings`], and for the map.
 const MAX_BY_MEASURE: usize = 100;
+/// How many sums of the other sites are listed for each measure.
+const SUMS_BY_MEASURE: Room = Room { by_layer: 50, by_line: 50 };
 /// The sites of this many leading findings are listed whatever their size.
 const MAX_FINDINGS: usize = 8;
 
@@ -34,14 +37,21 @@ impl Holdings {
         Self { at_peak: ledger.at_peak(site), at_end, survivors }
     }
 
-    fn add(&mut self, other: Self) {
-        self.at_peak += other.at_peak;
-        self.at_end += other.at_end;
-        self.survivors += other.survivors;
+    fn sum<'a>(sites: impl IntoIterator<Item = &'a HeldBy<'a>>) -> Self {
+        let mut sum = Self::default();
+        for (.., held) in sites {
+            sum.at_peak += held.at_peak;
+            sum.at_end += held.at_end;
+            sum.survivors += held.survivors;
+        }
+        sum
     }
 }
 
-/// One row of a [`SiteTable`].
+/// A site, with its id and what it holds.
+type HeldBy<'a> = (SiteId, &'a Site, Holdings);
+
+/// One row of a [`SiteTable`]: a site, or the sum of a line's smaller sites.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SiteEntry {
     /// Its stack, as indices into the table's `lines`, innermost first.
@@ -75,7 +85,8 @@ pub struct SiteTable {
 
 impl SiteTable {
     /// Lists the largest sites by each measure, and those in `map` and the leading `findings`. The
-    /// map's site ids are replaced by indices into the table.
+    /// others are added up by line before any is dropped. The map's site ids are replaced by indices
+    /// into the table.
     pub(super) fn new(tracker: &Tracker, findings: &[Finding], mut map: SegmentMap) -> Self {
         let ledger = tracker.ledger();
         let mut held: Vec<_> =
@@ -92,23 +103,38 @@ impl SiteTable {
         }
         wanted.sort();
 
-        let mut table = Self { peak_step: ledger.peak_step(), ..Self::default() };
-        let (mut places, mut lines) = (FxHashMap::default(), FxHashMap::default());
-        for (id, site, held) in held {
-            if wanted.binary_search(&id).is_err() {
-                table.other_sites.add(held);
-                continue;
+        // Each row is one site that is wanted, or a sum of others.
+        let (mut rows, mut rest) = (Vec::new(), Vec::new());
+        for entry in held {
+            match wanted.binary_search(&entry.0) {
+                Ok(_) => rows.push(vec![entry]),
+                Err(_) if entry.2 != Holdings::default() => rest.push(entry),
+                Err(_) => {}
             }
+        }
+        let sizes =
+            Vec::from_iter(rest.iter().map(|(id, _, held)| (*id, measures.map(|of| of(held)))));
+        let mut rest = Vec::from_iter(rest.into_iter().map(Some));
+        for members in sums::groups(&sizes, SUMS_BY_MEASURE, tracker) {
+            rows.push(members.into_iter().filter_map(|at| rest[at].take()).collect());
+        }
+        rows.sort_by_cached_key(|row| Reverse(Holdings::sum(row).at_peak.bytes));
+
+        let other_sites = Holdings::sum(rest.iter().flatten());
+        let mut table = Self { peak_step: ledger.peak_step(), other_sites, ..Self::default() };
+        let (mut places, mut lines) = (FxHashMap::default(), FxHashMap::default());
+        for row in rows {
             let number = |line: Line| {
                 *lines.entry(line).or_insert_with_key(|line| {
                     table.lines.push(line.clone());
                     table.lines.len() as u32 - 1
                 })
             };
-            let stack = Stack::of(id, tracker).0.into_iter().map(number).collect();
-            places.insert(id.0, table.sites.len() as u32);
-            let purpose = Purpose::of(id, tracker);
-            table.sites.push(SiteEntry { stack, purpose, held, growth: growth(site) });
+            let ids = Vec::from_iter(row.iter().map(|&(id, ..)| id));
+            let stack = Stack::of_all(&ids, tracker).0.into_iter().map(number).collect();
+            places.extend(ids.iter().map(|id| (id.0, table.sites.len() as u32)));
+            let (purpose, held) = (Purpose::of(ids[0], tracker), Holdings::sum(&row));
+            table.sites.push(SiteEntry { stack, purpose, held, growth: growth(&row) });
         }
         for stretch in map.segments.iter_mut().flat_map(|segment| &mut segment.stretches) {
             stretch.site = stretch.site.and_then(|site| places.get(&site).copied());
@@ -135,8 +161,14 @@ fn pins(map: &SegmentMap) -> Vec<SiteId> {
     sites
 }
 
-/// The points of [`SiteEntry::growth`].
-fn growth(site: &Site) -> Vec<(u64, u64)> {
+/// The points of [`SiteEntry::growth`]. Sites reach their high-water marks at different times, so a
+/// sum has only its latest level.
+fn growth(row: &[HeldBy]) -> Vec<(u64, u64)> {
+    let [(_, site, _)] = row else {
+        let levels = row.iter().map(|(_, site, _)| site.trend.level);
+        let step = levels.clone().map(|level| level.time.steps).max().unwrap_or(0);
+        return vec![(step, levels.map(|level| level.bytes).sum())];
+    };
     let highs = site.trend.peaks.records().iter().map(|record| record.level);
     let mut points: Vec<_> =
         highs.chain([site.trend.level]).map(|level| (level.time.steps, level.bytes)).collect();

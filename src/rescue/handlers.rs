@@ -59,7 +59,8 @@ impl Handlers {
         }
         tracker.stacks().lines(site).find_map(|(function, line)| {
             let read = || {
-                source::read(&function.file).map(|text| catching_bodies(&text, function.library))
+                source::read_file(&function.file)
+                    .map(|text| catching_bodies(&text, function.library))
             };
             let extent = match self.0.entry(function.file.clone()).or_insert_with(read) {
                 Some(bodies) => Ok(bodies.iter().rfind(|body| body.contains(&line))?.clone()),

@@ -11,6 +11,7 @@ use super::frames::{Meaning, TorchFolder};
 use super::requests::FileRequest;
 use super::values::Values;
 use crate::trace::{CallDef, Calls, FrameDef};
+use crate::track::names::{self, PLACEHOLDER, UNKNOWN_BACKWARD};
 use crate::track::{Function, Role};
 use rustc_hash::FxHashMap;
 
@@ -18,6 +19,8 @@ use rustc_hash::FxHashMap;
 const HALF_DEEPEST: usize = 256;
 /// How many calls on one source line can be put in order. Any more share the last rank.
 const CALLS_ON_A_LINE: u32 = 64;
+/// What stands in for the stack of a block that is older than the history.
+const BEFORE_THE_RECORDING: &str = "code from before the recording";
 
 /// A frame's [`Meaning`], with its function replaced by that function's number.
 #[derive(Clone, Copy)]
@@ -70,6 +73,8 @@ pub struct Callers<'a> {
     /// The number of a made-up function, which stands for a backward pass whose caller is not
     /// known.
     unknown_backward: u32,
+    /// The number of the made-up function [`BEFORE_THE_RECORDING`].
+    unrecorded: u32,
     outlines: FxHashMap<u32, Outline>,
     /// By function and line, the functions called there in order of appearance. 0 stands for an
     /// allocation by the line itself.
@@ -79,7 +84,7 @@ pub struct Callers<'a> {
     /// The places that [`Self::model_call`] has numbered.
     places: FxHashMap<Vec<FrameDef>, u32>,
     /// The results of [`Self::earlier`], by its arguments.
-    earlier: FxHashMap<(u32, bool), u32>,
+    earlier: FxHashMap<(u32, bool, bool), u32>,
     /// The main thread, which runs the models: its outermost function and its latest stack.
     main: Option<(u32, BackwardCall)>,
     /// Whether the main thread has been seen to run a model or call `backward()`. Until then, any
@@ -96,18 +101,25 @@ impl<'a> Callers<'a> {
             calls.functions.len() as u32
         };
         let name = "a backward pass after this line".into();
-        let unknown_backward =
-            add(Function { file: "<autograd>".into(), name, role: Role::Backward, library: true });
+        let unknown_backward = add(Function {
+            file: UNKNOWN_BACKWARD.into(),
+            name,
+            role: Role::Backward,
+            library: true,
+        });
+        let (file, name) = (PLACEHOLDER.into(), BEFORE_THE_RECORDING.into());
+        let unrecorded = add(Function { file, name, role: Role::Plain, library: true });
         let (mut by_name, text) = (FxHashMap::default(), |at: u32| &values.texts.all[at as usize]);
-        let mut sort = |file, name| match folders.meaning(text(file), text(name)) {
-            Meaning::Python(function) => Sort::Python(add(function)),
-            Meaning::Native { function, is_engine, is_workspace } => {
-                Sort::Native { function: add(function), is_engine, is_workspace }
-            }
-            Meaning::Hidden => Sort::Hidden,
-        };
+        let mut sort =
+            |&(file, name, has_line): &_| match folders.meaning(text(file), text(name), has_line) {
+                Meaning::Python(function) => Sort::Python(add(function)),
+                Meaning::Native { function, is_engine, is_workspace } => {
+                    Sort::Native { function: add(function), is_engine, is_workspace }
+                }
+                Meaning::Hidden => Sort::Hidden,
+            };
         let sorts: Vec<_> = (values.frames.all.iter())
-            .map(|it| *by_name.entry((it[0], it[1])).or_insert_with(|| sort(it[0], it[1])))
+            .map(|it| *by_name.entry((it[0], it[1], it[2] > 0)).or_insert_with_key(&mut sort))
             .collect();
         let has_python = sorts.iter().any(|sort| matches!(sort, Sort::Python(_)));
         let (outlines, callees, known, places, earlier, main, has_model) = Default::default();
@@ -117,6 +129,7 @@ impl<'a> Callers<'a> {
             sorts,
             has_python,
             unknown_backward,
+            unrecorded,
             outlines,
             callees,
             known,
@@ -169,15 +182,26 @@ impl<'a> Callers<'a> {
     }
 
     /// The call of a block from before the history. All its frames are inner ones, so it has no
-    /// effect on the search for steps.
-    pub fn earlier(&mut self, stack: u32, is_workspace: bool) -> u32 {
-        if let Some(&known) = self.earlier.get(&(stack, is_workspace)) {
+    /// effect on the search for steps. If it has none, and `others_have_stacks`, it is marked as older
+    /// than the recording.
+    pub fn earlier(&mut self, stack: u32, is_workspace: bool, others_have_stacks: bool) -> u32 {
+        let key = (stack, is_workspace, others_have_stacks);
+        if let Some(&known) = self.earlier.get(&key) {
             return known;
         }
         let shape = self.shape(stack);
-        let workspace = is_workspace || shape.is_workspace;
-        let call = self.add(CallDef { inner: shape.points, workspace, ..CallDef::default() });
-        *self.earlier.entry((stack, is_workspace)).or_insert(call)
+        let (workspace, mut inner) = (is_workspace || shape.is_workspace, shape.points);
+        if inner.is_empty() && others_have_stacks {
+            inner.push([self.unrecorded, 0, 0]);
+        }
+        let call = self.add(CallDef { inner, workspace, ..CallDef::default() });
+        *self.earlier.entry(key).or_insert(call)
+    }
+
+    /// Whether any frame is of a notebook's cell whose number is not known.
+    pub fn has_unnumbered_cells(&self) -> bool {
+        let mut files = self.calls.functions.iter().map(|function| &function.file);
+        files.any(|file| names::is_cell(file) && names::cell_number(file).is_none())
     }
 
     /// Describes the history's next request, which has this stack. If it belongs to a backward

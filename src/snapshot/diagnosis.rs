@@ -24,6 +24,7 @@ const NO_HISTORY: &str = "The snapshot has no history, so it cannot show growth 
 const CONTRADICTORY: &str = "The history leaves out allocations or frees, as with skip_actions, so only the final state is used.";
 const STARTS_LATE: &str = "The history starts in mid-run and cannot show what came before. Steps count from its start, and older blocks may have no stack.";
 const NO_STACKS: &str = "The history has no Python stacks, so it cannot show which line allocated, and a small leak can hide among other blocks.";
+const NO_CELL_NUMBERS: &str = "A snapshot does not give the numbers of a notebook's cells. For those, read it with vramscope.report(path) in the kernel that wrote it.";
 const BY_ANNOTATIONS: &str =
     "Steps were found from the annotations of the optimizer or the profiler.";
 const BY_SIZES: &str = "Steps were found from the order of the sizes.";
@@ -113,6 +114,7 @@ pub fn diagnose(path: &Path, top: Value, values: &Values) -> Result<Report, Snap
         reports.push(report);
     }
     note(NO_HISTORY, !has_history);
+    note(NO_CELL_NUMBERS, callers.has_unnumbered_cells());
     note(NO_HOLDERS, true);
     Ok(report_of(path, Origin::Snapshot, notes, reports))
 }

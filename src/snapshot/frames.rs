@@ -3,13 +3,15 @@
 //! The file may come from another machine, so only the frames' paths and names can be used.
 
 use super::values::Values;
-use crate::track::{Function, Role, roles};
+use crate::track::{Function, Role, names, roles};
 
 /// Names and paths are cut to this many characters. C++ names can reach many kilobytes.
 const MAX_NAME: usize = 1024;
-/// The extensions of native source files and libraries.
-const NATIVE_ENDINGS: [&str; 14] =
-    ["c", "cc", "cpp", "cxx", "h", "hpp", "cu", "cuh", "S", "inc", "tcc", "so", "dll", "pyd"];
+/// The extensions of native source files, objects and libraries.
+const NATIVE_ENDINGS: [&str; 21] = [
+    "c", "cc", "cpp", "cxx", "h", "hh", "hpp", "cu", "cuh", "S", "s", "asm", "inc", "inl", "tcc",
+    "rs", "o", "a", "so", "dll", "pyd",
+];
 /// Files that show where PyTorch is installed.
 const LANDMARKS: [&str; 4] =
     ["nn/modules/module.py", "nn/functional.py", "_tensor.py", "autograd/__init__.py"];
@@ -35,17 +37,25 @@ fn path(file: &str) -> String {
     if file.starts_with('/') { file } else { file.replace('\\', "/") }
 }
 
-/// Guesses whether a frame is of native code. The snapshot gives both sorts the same fields.
-fn is_native(file: &str, name: &str) -> bool {
+/// Guesses whether a frame is of native code. The snapshot gives both sorts the same fields, but
+/// only native code lacks line numbers.
+fn is_native(file: &str, name: &str, has_line: bool) -> bool {
     let base = file.rsplit('/').next().unwrap_or_default();
     let ending = base.rsplit_once('.').map_or("", |(_, ending)| ending);
     ending != "py"
-        && (NATIVE_ENDINGS.contains(&ending)
+        && !names::is_generated(file)
+        && (!has_line
+            || NATIVE_ENDINGS.contains(&ending)
             || base.contains(".so.")
             || base.starts_with("python")
             || base.trim_matches('?').is_empty()
             || ["??", "_start"].contains(&name)
             || name.contains("::"))
+}
+
+/// Whether a Python file is a command that a package has installed, such as `torchrun`.
+fn is_installed_command(file: &str) -> bool {
+    file.rsplit_once("/bin/").is_some_and(|(_, name)| !name.contains(['/', '.']))
 }
 
 /// Where PyTorch was installed on the job's machine, as far as the frames show.
@@ -69,8 +79,9 @@ impl TorchFolder {
         Self { torch: values.frames.all.iter().find_map(|frame| folder(frame)) }
     }
 
-    /// Classifies a frame of the function `name` in `file`.
-    pub fn meaning(&self, file: &str, name: &str) -> Meaning {
+    /// Classifies a frame of the function `name` in `file`. A native one is never taken for the
+    /// user's, since a snapshot does not say which program or library it is in.
+    pub fn meaning(&self, file: &str, name: &str, has_line: bool) -> Meaning {
         let (file, name) = (path(file), shortened(name));
         let has = |parts: &[&str], text: &str| parts.iter().any(|part| text.contains(part));
         let gathers =
@@ -78,20 +89,17 @@ impl TorchFolder {
         if file == "__init__" || file.contains("/vramscope/_") || has(&gathers, &name) {
             return Meaning::Hidden;
         }
-        if is_native(&file, &name) {
+        if is_native(&file, &name, has_line) {
             let own = name.split('(').next().unwrap_or_default();
             return Meaning::Native {
                 is_engine: own.contains("autograd::Engine::"),
                 is_workspace: own.starts_with("at::cuda::")
                     && has(&["Workspace", "BlasHandle"], own),
-                function: Function {
-                    library: roles::is_library_symbol(own),
-                    role: Role::Plain,
-                    file,
-                    name,
-                },
+                function: Function { library: true, role: Role::Plain, file, name },
             };
         }
-        Meaning::Python(roles::python_function(file, name, self.torch.as_deref(), &[]))
+        let mut function = roles::python_function(file, name, self.torch.as_deref(), &[]);
+        function.library |= is_installed_command(&function.file);
+        Meaning::Python(function)
     }
 }

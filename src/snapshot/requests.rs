@@ -69,9 +69,14 @@ impl Requests {
     pub fn of(start: &Start, values: &Values, callers: &mut Callers) -> Self {
         callers.start_device();
         let (mut workspaces, mut earlier, mut later) = (Workspaces::default(), vec![], vec![]);
+        // With no stacks at all, old blocks share a site with those that replace them, which would
+        // otherwise look like growth.
+        let history = start.history.iter().map(|&at| &values.entries[at as usize]);
+        let has_stacks = (history.filter(|it| it.action == Action::Allocate))
+            .any(|it| !values.stacks.all[it.stack as usize].is_empty());
         for &(_, stream, block) in &start.blocks {
             let is_workspace = workspaces.is_kept(callers, block.stack, stream, block.requested);
-            earlier.push(callers.earlier(block.stack, is_workspace));
+            earlier.push(callers.earlier(block.stack, is_workspace, has_stacks));
         }
         let mut entries = start.history.iter().map(|&at| &values.entries[at as usize]).peekable();
         let mut previous = None;

@@ -10,10 +10,12 @@
 #![forbid(unsafe_code)]
 
 mod input;
+mod landmarks;
 mod ledger;
 mod load;
 mod loaders;
 mod marks;
+pub mod names;
 mod passes;
 mod position;
 mod release;
@@ -32,6 +34,7 @@ pub use crate::compat::track::*;
 pub use crate::thresholds::BREAK;
 pub use input::Input;
 pub(crate) use input::{Fitted, Inputs};
+pub use landmarks::{FrameView, Landmarks};
 pub(crate) use ledger::Habits;
 pub use ledger::{Amount, Holding, Ledger, Outlier, Site};
 pub use marks::{HighWaterMarks, Level, Record};

@@ -2,14 +2,15 @@
 //!
 //! Running jobs, snapshots and the holder search all judge by these tables.
 
+use super::names;
 use serde::{Deserialize, Serialize};
 
 /// Where Python's installers put packages.
 const PACKAGE_FOLDERS: [&str; 2] = ["/site-packages/", "/dist-packages/"];
-/// Parts of the paths of the standard library, and of the code that Inductor generates.
-const PYTHON_PARTS: [&str; 3] = ["/lib/python3.", "/lib64/python3.", "/torchinductor_"];
-/// How the names of frozen modules, and of the code that `torch.fx` generates, begin.
-const PYTHON_PREFIXES: [&str; 2] = ["<frozen ", "<eval_with_key>"];
+/// Parts of the paths of the standard library.
+const PYTHON_PARTS: [&str; 2] = ["/lib/python3.", "/lib64/python3."];
+/// How the names of frozen modules begin.
+const PYTHON_PREFIXES: [&str; 1] = ["<frozen "];
 /// Parts and beginnings of the paths of installed native code.
 const NATIVE_PARTS: [&str; 5] = ["/libtorch", "/libc10", "/libstdc++", "/libffi", "/lib-dynload/"];
 const NATIVE_PREFIXES: [&str; 4] = ["/usr/include/", "/usr/lib", "/usr/local/cuda", "/lib"];
@@ -83,7 +84,14 @@ fn is_installed(path: &str, prefixes: &[&str], parts: &[&str]) -> bool {
 /// Whether a Python file is installed or generated, or lies below one of `folders`.
 pub fn is_library_file(file: &str, folders: &[String]) -> bool {
     is_installed(file, &PYTHON_PREFIXES, &PYTHON_PARTS)
+        || names::is_generated(file)
         || folders.iter().any(|folder| below(file, folder).is_some())
+}
+
+/// Whether a Python file is the standard library's, as far as its path shows.
+pub(super) fn is_standard_library(file: &str) -> bool {
+    let has = |parts: &[&str]| parts.iter().any(|part| file.contains(part));
+    has(&PYTHON_PARTS) && !has(&PACKAGE_FOLDERS)
 }
 
 /// Whether a shared library, or a source file of C or C++, is installed.

@@ -6,7 +6,7 @@
 use super::input::Input;
 use super::position::{Point, Position, Signs, Work};
 use super::roles::{Function, Role};
-use super::traits::Traits;
+use super::traits::{LineKeys, Traits};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use std::hash::BuildHasher;
 use std::sync::Arc;
@@ -254,6 +254,36 @@ impl Stacks {
         self.admitted.get(&site).copied().unwrap_or_default()
     }
 
+    /// The keys by which the site is added up with others. A remainder stays by itself.
+    pub(crate) fn line_keys(&self, site: SiteId) -> LineKeys {
+        let alone = u64::from(site.0);
+        let keys = self.admitted.get(&site).map(|traits| traits.keys);
+        keys.unwrap_or(LineKeys { own: alone, users: alone, layer: alone })
+    }
+
+    /// How many of the innermost lines of `site`, and how many of its outermost, all of `others` have
+    /// too. No line of any of them is counted at both ends.
+    pub(crate) fn shared_ends(&self, site: SiteId, others: &[SiteId]) -> (usize, usize) {
+        let parent = |site: SiteId| self.nodes[site.0 as usize].map_or(SiteId::UNKNOWN, |it| it.0);
+        // The lowest common ancestor. A node's number is greater than its parent's.
+        let fork = others.iter().fold(site, |mut fork, &other| {
+            let mut other = other;
+            while fork != other {
+                (fork, other) = (parent(fork.max(other)), fork.min(other));
+            }
+            fork
+        });
+        let below = |site| {
+            let nodes = std::iter::successors(Some(site), |&it| Some(parent(it)));
+            let edges = nodes.take_while(move |&it| it != fork).zip(self.edges(site));
+            edges.map(|it| it.1).filter(|edge| matches!(edge, Edge::Line { .. }))
+        };
+        let inner = others.iter().fold(usize::MAX, |most, &other| {
+            below(site).zip(below(other)).take(most).take_while(|(a, b)| a == b).count()
+        });
+        (inner, self.lines(fork).count())
+    }
+
     /// The site for a stack that did not fit. `known` is as much of that stack as the trie has.
     fn remainder(&mut self, known: SiteId) -> SiteId {
         let parent = |site: &SiteId| self.nodes[site.0 as usize].map(|(parent, _)| parent);
@@ -308,6 +338,9 @@ impl Stacks {
 
     /// The kind of work that a site's blocks are for.
     pub fn work(&self, site: SiteId) -> Work {
+        if let Some(traits) = self.admitted.get(&site) {
+            return traits.outer_work;
+        }
         let mut roles: Vec<Role> = self.lines(site).map(|(function, _)| function.role).collect();
         roles.reverse();
         Work::of(&roles).0

@@ -1,7 +1,10 @@
 //! What a site's stack alone says about its blocks. It is worked out once, when the site is new.
 
+use super::landmarks::Landmarks;
 use super::position::Work;
 use super::roles::{Function, Role};
+use rustc_hash::FxBuildHasher;
+use std::hash::BuildHasher;
 
 /// What the library code at the top of a stack deals in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,11 +55,34 @@ const TOPICS: &[(&str, &str, Topic)] = {
     ]
 };
 
+/// Hashes of a stack's [`Landmarks`]. Sites are added up where they agree in one.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct LineKeys {
+    /// Of its own line.
+    pub own: u64,
+    /// Of the user's line, or else of its own.
+    pub users: u64,
+    /// Of all of them, and so of the library's line too.
+    pub layer: u64,
+}
+
+impl LineKeys {
+    fn of(lines: &[(&Function, u32, u32)]) -> Self {
+        let Landmarks { own, users, layer, framework } =
+            Landmarks::of(lines.iter().map(|&(function, _, line)| (function, line).into()));
+        let [own, users, layer, framework] = [own, users.or(own), layer, framework]
+            .map(|at| FxBuildHasher.hash_one(at.map(|at| (lines[at].1, lines[at].2))));
+        Self { own, users, layer: FxBuildHasher.hash_one((own, users, layer, framework)) }
+    }
+}
+
 /// The facts of one site.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Traits {
     /// As [`Work::of`], except that a backward pass or an optimizer within a model counts as such.
     pub work: Work,
+    /// As [`Work::of`].
+    pub outer_work: Work,
     pub topic: Option<Topic>,
     /// Whether a model is being called again in a backward pass, as checkpointing does.
     pub is_recomputed: bool,
@@ -65,6 +91,7 @@ pub(crate) struct Traits {
     /// The function's number and the line of the user's innermost frame. Sites that agree in it are
     /// one line to the user.
     pub own_line: Option<(u32, u32)>,
+    pub keys: LineKeys,
     /// The innermost module that was running when the site was new, or 0.
     pub module: u64,
 }
@@ -80,7 +107,8 @@ impl Traits {
     pub(super) fn of(lines: &[(&Function, u32, u32)], module: u64) -> Self {
         let roles = Vec::from_iter(lines.iter().rev().map(|(function, ..)| function.role));
         let last = |role| roles.iter().rposition(|&it| it == role);
-        let work = match Work::of(&roles).0 {
+        let outer_work = Work::of(&roles).0;
+        let work = match outer_work {
             Work::Model if last(Role::Backward).is_some() => Work::Backward,
             Work::Model if last(Role::Optimizer) > last(Role::Model) => Work::Optimizer,
             work => work,
@@ -95,6 +123,8 @@ impl Traits {
         };
         Self {
             work,
+            outer_work,
+            keys: LineKeys::of(lines),
             // What is read from a file for a model is that model's weights.
             topic: near().filter_map(topic).min_by_key(|&it| it != Topic::Weights),
             is_recomputed: work == Work::Backward && last(Role::Model) > last(Role::Backward),

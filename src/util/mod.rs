@@ -1,5 +1,6 @@
 //! Helpers that know nothing about allocators.
 
+pub mod cells;
 pub(crate) mod escape;
 pub mod host_memory;
 #[allow(unsafe_code)]

@@ -11,6 +11,7 @@ pub mod inputs;
 pub mod interpreter;
 mod layout;
 mod locals;
+pub mod names;
 mod native;
 mod origin;
 mod public;

@@ -35,7 +35,16 @@ class Root(NamedTuple):
 
 
 def function_place(code: CodeType) -> str:
-    return f"{code.co_name} ({os.path.basename(code.co_filename)}:{code.co_firstlineno})"
+    return f"{code.co_name} ({_native.name_frame(code.co_filename, code.co_firstlineno)})"
+
+
+def global_place(namespace: Any, file: str) -> str:
+    """Where the variables of `namespace` are, which code from `file` has as its globals. Those of a
+    notebook belong to no one cell."""
+    if dict.__contains__(namespace, "get_ipython") and dict.__contains__(namespace, "_ih"):
+        return "global in the notebook"
+    name, module = _native.name_frame(file), _text(namespace, "__name__")
+    return f"global in {(name if name != '__init__.py' else '') or module or 'a script'}"
 
 
 def is_users(file: str) -> bool:
@@ -122,8 +131,7 @@ class Scopes:
             module, file = _text(namespace, "__name__"), _text(namespace, "__file__")
             users = module == "__main__" or is_users(file) or id(namespace) in self._user_namespaces
             if users == user and not file.startswith(_OWN):
-                where = (os.path.basename(file) if user else "") or module or "a script"
-                place = f"global in {module if where == '__init__.py' else where}"
+                place = global_place(namespace, file if user else "")
                 yield place, self._shown(_raw.items(namespace))
         for frame in self._frames:
             file = frame.f_code.co_filename

@@ -7,7 +7,7 @@ import platform
 import torch
 
 from .. import _native, _privacy
-from . import _search
+from . import _notebook, _search
 
 
 def _describe() -> None:
@@ -16,6 +16,7 @@ def _describe() -> None:
 
 def _finish() -> None:
     _describe()
+    _notebook.note_cells()
     _native.finish(_search.find_after_errors())
 
 

@@ -6,8 +6,8 @@ use crate::diagnose::causes::{Evidence, rank};
 use crate::diagnose::census::{self, Census, TensorRole};
 use crate::diagnose::finding::{Finding, HolderKind, Holders, Kind, Verdict};
 use crate::diagnose::fit::Fit;
-use crate::diagnose::leaks;
 use crate::diagnose::remedy::{self, Class, Proposal, Scene};
+use crate::diagnose::{leaks, name_module};
 use crate::track::{SiteId, Tracker};
 use crate::units::size;
 
@@ -43,6 +43,7 @@ impl Failure {
             };
             findings.insert(0, self.leading(&scene, verdict, blamed, proposals));
         }
+        findings.iter_mut().for_each(|finding| name_module(finding, self.inventory.as_deref()));
         (Self { verdict, causes, ..self.clone() }, findings)
     }
 

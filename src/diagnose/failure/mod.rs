@@ -13,6 +13,7 @@ use super::leaks::Leak;
 use super::moment::Moment;
 use super::remedy::{Remedy, RemedyKind};
 use super::stack::Stack;
+use super::sums::{self, Room};
 use super::survey::Survey;
 use super::{fragments, leaks, spike};
 use crate::pool::{Pool, Refusal};
@@ -26,6 +27,10 @@ use std::sync::Arc;
 
 /// A site is worth a search for its holder if it has one part in this many of the live bytes.
 const WORTH_A_SEARCH: u64 = 200;
+/// How many of the largest sites are searched whatever their size.
+const LARGEST_SUSPECTS: usize = 12;
+/// How many lines the live bytes are listed by.
+const LIVE_LINES: Room = Room { by_layer: 24, by_line: 16 };
 
 /// An out-of-memory error, with what the card held when it came.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -47,7 +52,7 @@ pub struct Failure {
     pub causes: Vec<Cause>,
     /// Where the card's bytes were.
     pub card: CardLedger,
-    /// The largest parts of `card.live`.
+    /// The largest parts of `card.live`, with the sites of one line added up.
     pub live_by_site: Vec<Share>,
     /// The sites that were leaking. A stored report does not have them.
     #[serde(skip)]
@@ -164,7 +169,7 @@ impl Failure {
             time: None,
             requested: refusal.block_size,
             reason,
-            live_by_site: Finding::about(Kind::Survivor, live.collect(), tracker).sites,
+            live_by_site: sums::shares(live.collect(), LIVE_LINES, tracker),
             shortfall,
             stack,
             causes,
@@ -228,14 +233,12 @@ impl Failure {
     pub fn suspects(&self) -> Vec<SiteId> {
         let mut sites: Vec<_> = self.pins().collect();
         let stocks = self.moment.iter().flat_map(|it| &it.stocks);
-        let mut large =
-            Vec::from_iter(stocks.filter(|it| it.held.bytes >= self.card.live / WORTH_A_SEARCH));
-        large.sort_by_key(|it| std::cmp::Reverse(it.held.bytes));
-        let live = self.live_by_site.iter().map(|share| share.site);
+        let mut stocks = Vec::from_iter(stocks.filter(|it| it.held.bytes > 0));
+        stocks.sort_by_key(|it| (std::cmp::Reverse(it.held.bytes), it.site));
+        let worthy = stocks.partition_point(|it| it.held.bytes >= self.card.live / WORTH_A_SEARCH);
+        let large = stocks.iter().take(worthy.max(LARGEST_SUSPECTS)).map(|it| it.site);
         let leaks = self.leaks.iter().map(|leak| leak.site).take(8);
-        for site in
-            live.clone().take(4).chain(leaks).chain(live).chain(large.iter().map(|it| it.site))
-        {
+        for site in large.clone().take(4).chain(leaks).chain(large) {
             if !sites.contains(&site) {
                 sites.push(site);
             }

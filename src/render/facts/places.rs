@@ -5,30 +5,33 @@
 
 use super::sites::{Site, Sites};
 use crate::diagnose::{Finding, Kind, Line, Purpose};
+use crate::track::Landmarks;
+pub(crate) use crate::track::names::tail;
 use rustc_hash::FxHashMap;
 
-/// Bounds the work on an oversized file. A report that a job wrote lists about 500 sites at most.
+/// Bounds the work on an oversized file. A report that a job wrote lists about 800 sites at most.
 const MAX_SITES: usize = 2000;
-/// How many of a stack's innermost frames are searched for its layer and its operation.
+/// How many of a stack's innermost frames are searched for its operation.
 const NEAR: usize = 64;
 
 /// What sites must have in common, besides their purpose, to be added up into one place.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Grain {
-    /// The user's line alone, which stays the same when the libraries change.
+    /// The stack's own line alone. If it is the user's, it stays the same when the libraries change.
     Own,
-    /// The user's line, and a library's line between that and PyTorch, such as a model's layer.
+    /// The own line, and a library's line between that and PyTorch, such as a model's layer.
     Layer,
-    /// The user's line, and the verdict of the finding that blames them.
+    /// The own line, and the verdict of the finding that blames them.
     Blame,
 }
 
 /// The sites of one line of code, added up.
 #[derive(Clone, Debug, Default)]
 pub struct Place<'a> {
-    /// The user's innermost line, or a library's if the stack has none of the user's. `None` for
-    /// allocations with no stack.
+    /// The own line of its stacks. `None` for allocations with no stack.
     pub line: Option<&'a Line>,
+    /// Under a framework, the user's line above the first of its stacks.
+    pub under: Option<&'a Line>,
     /// The innermost line outside PyTorch, if it differs from `line`. Only [`Grain::Layer`] sets
     /// it.
     pub layer: Option<&'a Line>,
@@ -62,12 +65,6 @@ pub struct Places<'a> {
     /// Whether the report has a table of sites. An older one without it says nothing about the
     /// peak.
     pub has_peaks: bool,
-}
-
-/// The last 512 bytes or so of a name, so that a huge one costs no more to compare than another.
-pub fn tail(name: &str) -> &str {
-    let starts = name.len().saturating_sub(512)..;
-    starts.into_iter().find_map(|start| name.get(start..)).unwrap_or_default()
 }
 
 /// A line's file, number and function.
@@ -104,16 +101,20 @@ impl<'a> Table<'a> {
         let purpose = if site.is_some() { purpose } else { listed };
         let blame = site.and_then(|site| site.blame).filter(|_| self.grain == Grain::Blame);
 
-        let near = stack.clone().take(NEAR);
-        let outside = near.clone().find(|it| !it.library || !tail(&it.file).contains("/torch/"));
-        let line = stack.clone().find(|line| !line.library).or(outside).or(stack.clone().next());
-        let layer = outside.filter(|&it| self.grain == Grain::Layer && key(Some(it)) != key(line));
-        let operation = near.take_while(|it| it.library).find(|it| !it.function.starts_with('_'));
+        let marks = Landmarks::of(stack.clone().map(Line::view));
+        let [line, layer, under] = [
+            marks.own,
+            marks.layer.filter(|_| self.grain == Grain::Layer && marks.layer != marks.own),
+            marks.framework.and(marks.users),
+        ]
+        .map(|at| stack.clone().nth(at?));
+        let mut called = stack.take(marks.users.unwrap_or(NEAR).min(NEAR));
+        let operation = called.find(|it| it.view().is_public());
         let key = (key(line), key(layer), purpose as u8, blame.map(|it| it as u8));
         let at = *self.index.entry(key).or_insert(self.places.len());
         if at == self.places.len() {
             let operation = operation.map(|line| tail(&line.function));
-            self.places.push(Place { line, layer, operation, purpose, ..Place::default() });
+            self.places.push(Place { line, under, layer, operation, purpose, ..Place::default() });
         }
         &mut self.places[at]
     }
@@ -153,7 +154,8 @@ impl<'a> Places<'a> {
             if rate.is_none() && (has_peaks || finding.kind != Kind::Survivor) {
                 continue;
             }
-            let place = table.at(share.stack.0.iter(), finding.purpose, None);
+            let purpose = share.stack.purpose_of_sum().unwrap_or(finding.purpose);
+            let place = table.at(share.stack.0.iter(), purpose, None);
             if !has_peaks {
                 add(&mut place.at_end, share.bytes);
             }
@@ -166,10 +168,8 @@ impl<'a> Places<'a> {
         if let Some(error) = device.fatal_error() {
             table.at(error.stack.0.iter(), Purpose::Other, None).refused = error.requested;
             for share in error.live_by_site.iter().take(MAX_SITES) {
-                add(
-                    &mut table.at(share.stack.0.iter(), Purpose::Other, None).at_error,
-                    share.bytes,
-                );
+                let purpose = share.stack.purpose_of_sum().unwrap_or_default();
+                add(&mut table.at(share.stack.0.iter(), purpose, None).at_error, share.bytes);
             }
         }
         let mut listed = table.places;

@@ -189,9 +189,9 @@ impl Sheet {
     /// Names a line, as in `train.py:12 in main`, within `columns`. A long file name is cut first,
     /// so that the line's number stays.
     pub(super) fn place(&self, line: &Line, columns: usize) -> String {
-        let name = line.file.rsplit('/').next().unwrap_or_default();
-        let rest = printable(&format!(":{} in {}", line.line, line.function), self.style);
-        let name = self.fit(name, columns.saturating_sub(width(&rest)).max(columns / 2));
+        let (name, whole) = (line.label().file_name(), line.to_string());
+        let rest = printable(&whole[name.len()..], self.style);
+        let name = self.fit(&name, columns.saturating_sub(width(&rest)).max(columns / 2));
         self.fit(&format!("{name}{rest}"), columns)
     }
 
