@@ -15,6 +15,8 @@ pub(super) const EXECUTED_TEXT: &str = "<string>";
 const CELL_PREFIX: &str = "ipython-input-";
 /// How the folders begin in which Jupyter's kernels name a cell by its hash.
 const KERNEL_FOLDERS: [&str; 2] = ["ipykernel_", "xpython_"];
+/// The files of the code that IPython's `%time` and `%timeit` run.
+const TIMED: [&str; 3] = ["<timed exec>", "<timed eval>", "<magic-timeit>"];
 /// How many characters of its hash tell apart the cells whose numbers are not known.
 const SHORT_HASH: usize = 4;
 /// Inductor names a file `c` and a hash, in this many characters, and its folder by the hash's first
@@ -104,7 +106,7 @@ impl<'a> Label<'a> {
     }
 
     fn is_in_cell(&self) -> bool {
-        self.cell.is_some() || as_cell(self.file).is_some()
+        self.cell.is_some() || as_cell(self.file).is_some() || TIMED.contains(&self.file)
     }
 
     /// What the file is called: `train.py`, `Cell 7` or `compiled code`. It is empty for a placeholder,
@@ -114,6 +116,7 @@ impl<'a> Label<'a> {
         match (self.cell, as_cell(self.file)) {
             (Some(number), _) => format!("Cell {number}").into(),
             (None, Some((_, hash))) => format!("Cell ? (id {hash:.SHORT_HASH$})").into(),
+            _ if TIMED.contains(&self.file) => "the timed code".into(),
             _ if is_compiled(self.file) => "compiled code".into(),
             _ if is_placeholder(self.file) || name.trim_matches('?').is_empty() => "".into(),
             _ => name.into(),

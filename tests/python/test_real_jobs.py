@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ from importlib.util import find_spec
 import pytest
 
 import running
+import vramscope
 from running import JOBS, own_line
 
 gpu, standin = pytest.mark.gpu, pytest.mark.standin
@@ -67,6 +69,9 @@ def leak_of(report, holder):
 def test_hugging_face_trainer_with_memory_metrics(real):
     job = real("hugging_face")
     assert_healthy(job, epochs=3, train=30, eval=12)
+    findings = vramscope.report(job.folder / "vramscope-reports").findings
+    state = next(it for it in findings if it.purpose == "optimizer_state")
+    assert state.site.library and "/accelerate/" in state.site.file
     metrics = job.printed
     assert metrics["train_mem_gpu_alloc_delta"] >= 2 * metrics["init_mem_gpu_alloc_delta"] > 0
     assert 0 < metrics["train_mem_gpu_peaked_delta"] < job.report["devices"][0]["peak_allocated"]
@@ -166,8 +171,16 @@ def test_ddp_blames_the_rank_that_leaks(real):
 @needs("ipykernel", "jupyter_client")
 def test_a_jupyter_kernel_warns_in_the_cell_and_reports_at_shutdown(real):
     job = real("jupyter_cells")
-    assert "Held by losses" in " ".join(job.printed["shown"].split())
-    leak_of(job.report, "losses, a list")
+    shown = " ".join(job.printed["shown"].split())
+    assert "Held by losses" in shown and re.search("growing at Cell [24], line 3:", shown)
+    leak = leak_of(job.report, "losses, a list")
+    assert leak["holder"]["path"].endswith("global in the notebook")
+    assert "/ipykernel_" in leak["stack"][0]["file"]
+    # The kernel is gone, and the cell that leaks ran as the second and as the fourth.
+    stored = vramscope.report(job.folder / "vramscope-reports")
+    assert str(stored.findings[0].site) == "Cell 4, line 3"
+    assert stored.findings[0].source == "losses.append(loss.repeat(1 << 20))"
+    assert "Cell 4, line 3" in str(stored) and "Cell 4, line 3" in stored.to_html()
     assert progress(job.report["devices"][0]) == {"epochs": 2, "train": 40, "eval": 12}
 
 

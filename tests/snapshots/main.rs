@@ -7,6 +7,7 @@ mod input;
 mod making;
 #[path = "../common/mutation.rs"]
 mod mutation;
+mod naming;
 
 use flate2::Compression;
 use flate2::read::{GzDecoder, GzEncoder};
