@@ -162,7 +162,7 @@ fn a_cell_that_runs_again_is_one_site_with_its_latest_number() {
     let report = report_of(device);
     assert_row(&report, "allocated at Cell 7, line 2");
     assert_row(&report, "kept.append(work())");
-    assert_row(&report, "40.0 MiB 39.0 MiB +1.0 MiB Cell 7, line 2");
+    assert_row(&report, "40.0 MiB 40.0 MiB +1.0 MiB Cell 7, line 2");
 
     // Under a name that this process has never seen, only the file can give the number.
     let json = serde_json::to_string(&report).unwrap();
@@ -188,6 +188,8 @@ fn cells_that_share_one_name_get_no_number() {
 /// library's lines below them, and in a backward pass.
 fn crowded() -> Device {
     let mut device = device(4 * GIB);
+    // Marking a step stops the search for loops, so all that follows is one step.
+    device.signal(&Signal::Step);
     for at in 0..150 {
         device.allocate(4 * MIB, 0, &Calls(format!("job.py:{}:main", 100 + at))).unwrap();
     }

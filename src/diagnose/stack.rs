@@ -89,13 +89,19 @@ impl Stack {
             return Self::of(first, tracker);
         }
         let lines = Vec::from_iter(stacks.lines(first));
-        let (inner, outer) = stacks.shared_ends(first, others);
+        let (mut inner, mut outer) = stacks.shared_ends(first, others);
         let Landmarks { own, users, layer, framework } =
             Landmarks::of(lines.iter().map(|&it| it.into()));
         let key = |site| stacks.line_keys(site).layer;
         let shared = match others.iter().all(|&site| key(site) == key(first)) {
             true => [own, users, layer, framework],
-            false => [users.or(own), None, None, None],
+            false => {
+                // Several lines of a framework go by the one at which it was entered.
+                if let Some(entry) = framework {
+                    (inner, outer) = (0, outer.min(lines.len() - entry));
+                }
+                [users.or(own), None, None, None]
+            }
         };
         let is_kept = |at| at < inner || at >= lines.len() - outer || shared.contains(&Some(at));
         let mut frames =

@@ -6,6 +6,7 @@
 use super::sites::{Site, Sites};
 use crate::diagnose::{Finding, Kind, Line, Purpose};
 use crate::track::Landmarks;
+use crate::track::names::is_placeholder;
 pub(crate) use crate::track::names::tail;
 use rustc_hash::FxHashMap;
 
@@ -32,6 +33,8 @@ pub struct Place<'a> {
     pub line: Option<&'a Line>,
     /// Under a framework, the user's line above the first of its stacks.
     pub under: Option<&'a Line>,
+    /// Whether it is a sum of a framework's smaller lines, and `line` only where they all began.
+    pub is_rest: bool,
     /// The innermost line outside PyTorch, if it differs from `line`. Only [`Grain::Layer`] sets
     /// it.
     pub layer: Option<&'a Line>,
@@ -108,13 +111,23 @@ impl<'a> Table<'a> {
             marks.framework.and(marks.users),
         ]
         .map(|at| stack.clone().nth(at?));
+        let is_rest = marks.framework == Some(1)
+            && stack.clone().next().is_some_and(|it| is_placeholder(&it.file));
         let mut called = stack.take(marks.users.unwrap_or(NEAR).min(NEAR));
         let operation = called.find(|it| it.view().is_public());
         let key = (key(line), key(layer), purpose as u8, blame.map(|it| it as u8));
         let at = *self.index.entry(key).or_insert(self.places.len());
         if at == self.places.len() {
             let operation = operation.map(|line| tail(&line.function));
-            self.places.push(Place { line, under, layer, operation, purpose, ..Place::default() });
+            self.places.push(Place {
+                line,
+                under,
+                is_rest,
+                layer,
+                operation,
+                purpose,
+                ..Place::default()
+            });
         }
         &mut self.places[at]
     }

@@ -66,6 +66,7 @@ impl Columns {
 pub(super) fn write(sheet: &mut Sheet, report: &Report, device: &DeviceReport) {
     let sites = Sites::of(report, device);
     let Places { listed, mut others, has_peaks } = ranked(&sites, Grain::Own);
+    let (rests, listed): (Vec<_>, Vec<_>) = listed.into_iter().partition(|place| place.is_rest);
     let Some(first) = listed.first() else { return };
     let columns = Columns { has_peaks, has_leaks: first.leak.is_some() };
     let left_after = |rows: usize| total(listed.iter().skip(rows).map(weight));
@@ -92,7 +93,8 @@ pub(super) fn write(sheet: &mut Sheet, report: &Report, device: &DeviceReport) {
 
     // A framework spreads one line of the user's over many of its own, so the largest such line gets
     // a row for those that are left.
-    let (under, mut rest) = (dropped.iter().find_map(|place| place.under), (0, 0));
+    let dropped = dropped.iter().chain(&rests);
+    let (under, mut rest) = (dropped.clone().find_map(|place| place.under), (0, 0));
     for place in dropped {
         let sum = if under.is_some() && place.under == under { &mut rest } else { &mut others };
         add(&mut sum.0, place.at_peak);
