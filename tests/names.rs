@@ -175,6 +175,14 @@ fn a_cell_that_runs_again_is_one_site_with_its_latest_number() {
 }
 
 #[test]
+fn a_narrow_row_keeps_the_cell_and_its_line() {
+    let mut device = device(GIB);
+    let frames = "@/torch/optim/adam.py:1:step, /tmp/ipykernel_4/2412.py:3:train_for_one_epoch";
+    device.allocate(MIB, 0, &Calls(frames.into())).unwrap();
+    assert_row(&report_of(device), "1.0 MiB 1.0 MiB Cell ? (id 2412), line 3 (optimizer state)");
+}
+
+#[test]
 fn cells_that_share_one_name_get_no_number() {
     cells::note_run("shared-name", Some(1), "a = 1");
     assert_eq!(stack("shared-name:1:f").0[0].to_string(), "Cell 1, line 1 in f");

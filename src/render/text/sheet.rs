@@ -187,9 +187,12 @@ impl Sheet {
     }
 
     /// Names a line, as in `train.py:12 in main`, within `columns`. A long file name is cut first,
-    /// so that the line's number stays.
+    /// so that the line's number stays. A cell's function is left out instead.
     pub(super) fn place(&self, line: &Line, columns: usize) -> String {
         let (name, whole) = (line.label().file_name(), line.to_string());
+        if width(&whole) > columns && crate::track::names::is_cell(&line.file) {
+            return self.fit(&line.place(), columns);
+        }
         let rest = printable(&whole[name.len()..], self.style);
         let name = self.fit(&name, columns.saturating_sub(width(&rest)).max(columns / 2));
         self.fit(&format!("{name}{rest}"), columns)
