@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from . import _install, _native
+from ._hooks import _notebook
 from ._native import Error
 from ._report import Census, Frame, Holder, Json, Remedy, _build, _census
 
@@ -129,6 +130,7 @@ def _observe(is_ours: bool) -> Json:
     from ._census import _ownership
     from ._hooks import _search
 
+    _notebook.note_cells()
     pools, thread = _segments.pools(is_ours), threading.get_ident()
     seen: Json = {"pools": pools}
     if before := _segments.live_blocks(pools):

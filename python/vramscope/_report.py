@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 from . import _install, _native
+from ._hooks import _notebook
 from ._native import Error
 
 Verdict = Literal[
@@ -36,13 +37,16 @@ def _build(cls: type[T], data: Json, **parts: object) -> T:
 
 @dataclass(frozen=True)
 class Frame:
+    """In a notebook, `file` is the name that the cell was compiled under, and `cell` its number."""
+
     file: str
     line: int
     function: str
     library: bool
+    cell: int | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
-        return f"{os.path.basename(self.file)}:{self.line} in {self.function}"
+        return _native.name_frame(self.file, self.line, self.function, self.cell)
 
 
 @dataclass(frozen=True)
@@ -72,7 +76,7 @@ class Remedy:
 
 @dataclass(frozen=True)
 class Finding:
-    """`site` is the user's innermost line of `stack`, and `source` its text."""
+    """`site` is the line that stands for `stack` (docs/names.md), and `source` its text."""
 
     kind: Verdict | Literal["survivor"]
     device: str
@@ -184,7 +188,8 @@ class Process:
 
 def _finding(data: Json, sources: dict[tuple[str, int], str]) -> Finding:
     stack = tuple(_build(Frame, frame) for frame in data["stack"])
-    site = next((frame for frame in stack if not frame.library), stack[0] if stack else None)
+    own = _native.own_frame([(it.file, it.line, it.function, it.library) for it in stack])
+    site = None if own is None else stack[own]
     return _build(
         Finding,
         data,
@@ -298,6 +303,7 @@ def report(path: str | os.PathLike[str] | None = None) -> Report:
 
     Raises `vramscope.Error` if the path cannot be read, or without one, if vramscope is off.
     """
+    _notebook.note_cells()
     if path is not None:
         file = _native.open_report(os.fsdecode(path))
         return Report._parse(file["json"], file)

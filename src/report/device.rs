@@ -238,6 +238,8 @@ impl DeviceReport {
                     let is_listed = found.iter().any(|it| it.kind == garbage.kind);
                     found.extend((!is_listed).then_some(garbage));
                 }
+                let inventory = watch.inventory_at_peak();
+                found.iter_mut().for_each(|finding| diagnose::name_module(finding, inventory));
                 found.into_iter().chain(stranded).collect()
             }
         };

@@ -108,10 +108,11 @@ impl Sources {
     }
 }
 
-/// Whether both the name and whatever a symbolic link leads to end in `.py`.
+/// Whether it is a cell of this process, or both the name and whatever a symbolic link leads to end in `.py`.
 fn is_python(file: &Path) -> bool {
     let ends_well = |path: &Path| path.extension().is_some_and(|it| it == "py");
-    ends_well(file) && file.canonicalize().is_ok_and(|target| ends_well(&target))
+    file.to_str().is_some_and(|name| crate::util::cells::source(name).is_some())
+        || ends_well(file) && file.canonicalize().is_ok_and(|target| ends_well(&target))
 }
 
 impl Stack {

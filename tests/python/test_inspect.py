@@ -128,6 +128,7 @@ def test_sites_come_from_our_allocator_or_from_pytorchs_history(seen, ours):
         [site] = each["devices"][0]["sites"]
         assert (site["line"]["function"], site["line"]["line"]) == ("make", 2)
         assert (site["bytes"], site["blocks"]) == (100 * MIB, 2)
+        assert "Cell 2, line 2 in make" in each["text"]
         assert "backend:vramscope" not in each["text"]
     assert seen["trained"]["devices"][0]["sites"] == []
     assert "backend:vramscope" in seen["trained"]["text"]

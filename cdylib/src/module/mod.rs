@@ -50,6 +50,8 @@ mod _native {
     use super::scopes::{Scope, in_copy};
     #[pymodule_export]
     use crate::collector::note_collection;
+    #[pymodule_export]
+    use crate::frames::names::{name_frame, note_cell, own_frame};
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {

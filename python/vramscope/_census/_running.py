@@ -48,7 +48,7 @@ def is_in_backward(frames: list[FrameType]) -> bool:
 
 
 def global_place(frame: FrameType) -> str:
-    return f"global in {os.path.basename(frame.f_code.co_filename)}"
+    return _roots.global_place(frame.f_globals, frame.f_code.co_filename)
 
 
 def _members(value: object) -> Iterator[tuple[str, object]]:

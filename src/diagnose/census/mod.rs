@@ -17,7 +17,7 @@ use super::card::unmapped;
 use super::leaks::Leak;
 use super::stack::{Line, Stack};
 use crate::pool::Pool;
-use crate::track::{SiteId, Tracker};
+use crate::track::{SiteId, Tracker, names};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use std::cmp::Reverse;
@@ -186,8 +186,9 @@ pub(super) fn largest_modules(modules: FxHashMap<String, Roles>) -> Vec<ModuleSh
 /// The innermost `forward` of a stack that is not one of PyTorch's layers, or else that layer's.
 fn forward_of(site: SiteId, tracker: &Tracker) -> Option<String> {
     let forwards = || tracker.stacks().lines(site).map(|it| it.0).filter(|it| it.name == "forward");
-    let function = forwards().find(|it| !it.file.contains("/torch/nn/")).or(forwards().next())?;
-    Some(format!("forward in {}", function.file.rsplit('/').next()?))
+    let is_written = |file: &str| !file.contains("/torch/nn/") && !names::is_generated(file);
+    let function = forwards().find(|it| is_written(&it.file)).or(forwards().next())?;
+    Some(format!("forward in {}", names::Label::new(&function.file, 0, "")))
 }
 
 /// The largest of the inventory's tensors whose groups are among `parts`.

@@ -247,10 +247,9 @@ impl Scene<'_> {
         libraries::setting(edit, lines, models.map(|it| &*it.library).next().unwrap_or_default())
     }
 
-    /// The user's innermost line of a site, as in `job.py:12`, or else the innermost of all.
+    /// The own line of a site, as in `job.py:12`.
     pub fn line(&self, site: SiteId) -> Option<String> {
-        let lines = || self.tracker.stacks().lines(site);
-        lines().find(|it| !it.0.library).or(lines().next()).map(|it| Line::of(it).place())
+        crate::diagnose::Stack::of(site, self.tracker).own_line().map(Line::place)
     }
 
     /// The user's line that calls the model in which a site lies, or else as [`Self::line`].

@@ -50,10 +50,12 @@ pub fn route(stack: &Stack) -> impl Iterator<Item = (&'static str, &Line)> {
     callers.chain(through(stack).map(|line| ("through", line)))
 }
 
-/// The library's innermost public function, if the user's own code called the library.
+/// The innermost public function below the own line, or else the compiled code that ran there.
 pub fn through(stack: &Stack) -> Option<&Line> {
-    let own = stack.0.iter().position(|line| !line.library)?;
-    stack.0[..own].iter().find(|line| !line.function.starts_with('_'))
+    let marks = stack.landmarks();
+    let mut called = stack.0[..marks.users.and(marks.own)?].iter();
+    let compiled = called.clone().find(|line| crate::track::names::is_generated(&line.file));
+    called.find(|line| line.view().is_public()).or(compiled)
 }
 
 /// Describes a finding's blocks, as in `1.0 MiB in 3 blocks, 7 steps old on average`. `None` if the

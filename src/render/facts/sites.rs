@@ -16,7 +16,7 @@ pub struct Site<'a> {
     pub entry: &'a SiteEntry,
     /// Indices into the table's lines, innermost first. Any that were out of range are dropped.
     pub stack: Vec<u32>,
-    /// The index of the user's innermost line, or failing that of the innermost line of all.
+    /// The index of its own line.
     pub own: Option<u32>,
     /// The index of the user's nearest line that led to `own`.
     pub caller: Option<u32>,
@@ -90,7 +90,8 @@ impl<'a> Sites<'a> {
         let site = |entry: &'a SiteEntry| {
             let stack: Vec<_> =
                 entry.stack.iter().copied().filter(|&at| (at as usize) < lines.len()).collect();
-            let own = stack.iter().find(|&&at| !lines[at as usize].library).or(stack.first());
+            let frames = stack.iter().map(|&at| lines[at as usize].view());
+            let own = crate::track::Landmarks::of(frames).own.map(|at| &stack[at]);
             let mut users = stack.iter().filter(|&&at| !lines[at as usize].library);
             let (own, caller) = (own.copied(), users.find(|&at| Some(at) != own).copied());
             let pins = pins.remove(&Some(stack.clone())).unwrap_or_default();

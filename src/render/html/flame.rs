@@ -57,7 +57,7 @@ fn path(sites: &Sites, site: &Site, folded: bool) -> Vec<FlameFrame> {
     let mut stack = site.stack.clone();
     let is_library = |at: &u32| sites.line(*at).library;
     if let Some(own) = stack.iter().position(|at| !is_library(at)).filter(|_| folded) {
-        let is_public = |at: &&u32| !sites.line(**at).function.starts_with('_');
+        let is_public = |at: &&u32| sites.line(**at).view().is_public();
         let inner = stack[..own].iter().find(is_public).or(stack[..own].last()).copied();
         stack.retain(|&at| !is_library(&at) || Some(at) == site.own);
         stack.splice(0..0, inner.filter(|&at| Some(at) != site.own));
@@ -152,7 +152,10 @@ pub fn section(page: Page, device: &DeviceReport, sites: &Sites) -> Html {
                         graphs.folders.len() - 1
                     });
                     let excerpt = page.excerpt(line).map(|(at, _)| at);
-                    let (function, place) = (for_script(&line.function), for_script(&place));
+                    let (function, place) = (
+                        for_script(line.label().function().unwrap_or_default()),
+                        for_script(&place),
+                    );
                     Name(function, place, Some(folder), line.library, excerpt)
                 }
             });
