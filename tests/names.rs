@@ -1,5 +1,6 @@
 //! What frames are called, which of them leads, and how the sites of a line are added up.
 
+use serde_json::{from_value, json};
 use std::hash::BuildHasher;
 use std::sync::Arc;
 use vramscope::device::{Device, DeviceName};
@@ -248,4 +249,34 @@ fn a_frameworks_lines_lead_and_the_rest_of_them_stay_under_the_users() {
     assert_row(&report, "called from job.py:5 in main");
     assert_row(&report, "400.0 MiB 400.0 MiB gpt.py:7 in forward");
     assert_row(&report, "64.0 MiB 64.0 MiB other lines under job.py:5");
+}
+
+#[test]
+fn the_module_is_named_under_a_framework_once_a_census_has_seen_it() {
+    for (callers, is_named) in
+        [("@/hub/loop.py:2:fit, job.py:5:main", true), ("job.py:5:main", false)]
+    {
+        let (mut device, frames) =
+            (device(GIB), Calls(format!("@/hub/gpt.py:7:forward, {callers}")));
+        device.allocate(600 * MIB, 0, &frames).unwrap();
+        device.allocate(600 * MIB, 0, &frames).unwrap_err();
+        let blocks = device.blocks(true).unwrap();
+        let group =
+            json!({"site": blocks.live[0].2, "bytes": 600 * MIB, "module": "model.lm_head"});
+        device.set_inventory(blocks.occasion, from_value(json!({"groups": [group]})).unwrap());
+        let summary = &report_of(device).findings[0].finding.summary;
+        assert_eq!(summary.ends_with(" Most is in model.lm_head."), is_named, "{summary}");
+    }
+}
+
+#[test]
+fn a_line_that_was_compiled_says_so() {
+    let mut device = device(GIB);
+    for _ in 0..20 {
+        device.allocate(MIB, 0, &Calls(format!("{INDUCTOR}:88:call, net.py:9:forward"))).unwrap();
+        device.signal(&Signal::Step);
+    }
+    let report = report_of(device);
+    assert_row(&report, "allocated at net.py:9 in forward");
+    assert_row(&report, "through compiled code, line 88 in call");
 }
