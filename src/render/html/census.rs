@@ -105,10 +105,14 @@ fn by_module(page: Page, census: &Census) -> Option<Html> {
     ))
 }
 
-/// The table of the largest tensors, in which neighbours that are alike in all ways share a row.
+/// The table of the largest tensors, in which those that are alike in all ways share a row.
 fn tensors(page: Page, census: &Census) -> Option<Html> {
     let largest = census.tensors.iter().map(|tensor| tensor.bytes).max()?;
-    let rows = Vec::from_iter(census.tensors.chunk_by(|a, b| a == b));
+    // A report lists a dozen. A damaged one may list millions, so only the first are brought together.
+    let mut tensors = census.tensors.clone();
+    let head = &census.tensors[..tensors.len().min(MAX_ROWS)];
+    tensors[..head.len()].sort_by_cached_key(|tensor| head.iter().position(|it| it == tensor));
+    let rows = Vec::from_iter(tensors.chunk_by(|a, b| a == b));
     let (shown, note) = first(&rows, page.detail.most_of_vital(MAX_ROWS), "tensors");
     let has_lines = census.tensors.iter().any(|tensor| tensor.line.is_some());
     let row = |(at, alike): (usize, &&[TensorEntry])| {

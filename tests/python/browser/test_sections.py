@@ -48,6 +48,15 @@ def test_the_census_has_roles_modules_and_tensors(visit, reports):
     assert shown(page, ".tensors tbody tr:visible").count() == len(census["tensors"])
 
 
+def test_tensors_that_are_alike_share_a_row(visit, reports):
+    report = copy.deepcopy(reports["validation_keeps_its_graph"])
+    census = report["devices"][0]["census"]
+    one = census["tensors"][0]
+    census["tensors"] = [one, one | {"holder": "another"}, one]
+    first, second = rows(visit(report), ".tensors")
+    assert first.endswith("2 \N{MULTIPLICATION SIGN} 96.0 MiB") and second.startswith("another")
+
+
 def test_each_remedy_says_what_it_frees_and_only_a_sure_one_is_enough(visit, reports):
     report = reports["a_crowded_step_is_rescued"]
     page, remedies = visit(report), report["findings"][0]["remedies"]
