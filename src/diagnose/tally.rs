@@ -14,7 +14,7 @@ use std::ops::RangeBounds;
 const MAX_WAIT: u64 = 1024;
 /// Changes that cancel out escape the checksum, so each count also reads this many of the ranges
 /// that have not varied, in turn.
-const SPOT_CHECKS: usize = 32;
+const SPOT_CHECKS: usize = 128;
 
 /// Every role, in the order of its declaration.
 pub(crate) const ROLES: [TensorRole; 12] = {
