@@ -19,6 +19,8 @@ const KERNEL_FOLDERS: [&str; 2] = ["ipykernel_", "xpython_"];
 const TIMED: [&str; 3] = ["<timed exec>", "<timed eval>", "<magic-timeit>"];
 /// How many characters of its hash tell apart the cells whose numbers are not known.
 const SHORT_HASH: usize = 4;
+/// How many of a name's brackets are tried as the start of its parameters.
+const MAX_BRACKETS: usize = 8;
 /// Inductor names a file `c` and a hash, in this many characters, and its folder by the hash's first
 /// two.
 const INDUCTOR_NAME: usize = 52;
@@ -156,6 +158,11 @@ fn plain_name(mut name: &str) -> &str {
     while let Some(resumed) = name.strip_prefix("torch_dynamo_resume_in_") {
         name = resumed.rsplit_once("_at_").map_or(resumed, |(name, _)| name);
     }
-    let is_parameters = |&at: &usize| at > 0 && !name[at..].starts_with("(anonymous");
-    name.match_indices('(').map(|it| it.0).find(is_parameters).map_or(name, |at| &name[..at])
+    let is_symbol = |name: &str| {
+        name.contains("::") || name.chars().all(|it| it.is_ascii_alphanumeric() || it == '_')
+    };
+    let is_parameters =
+        |&at: &usize| at > 0 && !name[at..].starts_with("(anonymous") && is_symbol(&name[..at]);
+    let mut brackets = name.match_indices('(').map(|it| it.0).take(MAX_BRACKETS);
+    brackets.find(is_parameters).map_or(name, |at| &name[..at])
 }

@@ -99,6 +99,9 @@ def test_driver_calls_are_those_of_cuda_h():
     sizes |= {"CUmemAllocationHandleType": 4}
     source = """
         #include <cuda.h>
+        #ifndef cuDeviceGetUuid  // CUDA 12 declares both versions, and leaves the choice open.
+        #define cuDeviceGetUuid cuDeviceGetUuid_v2
+        #endif
         #include <string_view>
         #include <utility>
         #define TEXT(name) #name

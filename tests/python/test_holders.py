@@ -444,7 +444,7 @@ def test_native_code_is_unknown():
 def test_a_tensor_that_native_code_drops_during_the_search_stays_whole(monkeypatch):
     site, addresses = Site(), []
     capsules = [torch.utils.dlpack.to_dlpack(site.one())]
-    link = _loose._link
+    link = _loose.link
 
     def drop_then_link(pool, *rest):
         capsules.clear()
@@ -452,7 +452,7 @@ def test_a_tensor_that_native_code_drops_during_the_search_stays_whole(monkeypat
         addresses.extend(map(_tensors.tensor_address, tensors))
         return link(pool, *rest)
 
-    monkeypatch.setattr(_loose, "_link", drop_then_link)
+    monkeypatch.setattr(_loose, "link", drop_then_link)
     search([Group([1], False)], AMPLE)
     assert site.group.addresses[0] in addresses
 

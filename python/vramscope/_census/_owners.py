@@ -11,7 +11,7 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import compress
+from itertools import compress, repeat
 from operator import not_
 from time import thread_time
 from typing import Any, NamedTuple
@@ -223,5 +223,6 @@ def _may_keep(tensor: object, blocks: Blocks) -> bool:
 
 
 def _libraries_tensors(unmarked: dict[int, int]) -> list[object]:
-    tensors = (it for it in gc.get_objects() if _raw.is_a(it, _tensors.TENSOR))
+    objects = gc.get_objects()
+    tensors = compress(objects, map(issubclass, map(type, objects), repeat(_tensors.TENSOR)))
     return [it for it in tensors if id(it) not in unmarked]

@@ -62,7 +62,7 @@ api! {
     cuDriverGetVersion(*mut c_int);
     cuDeviceGetCount(*mut c_int);
     cuDeviceGetName(*mut c_char, c_int, CUdevice);
-    cuDeviceGetUuid(*mut [u8; 16], CUdevice);
+    cuDeviceGetUuid_v2(*mut [u8; 16], CUdevice);
     cuDeviceTotalMem_v2(*mut usize, CUdevice);
     cuDevicePrimaryCtxGetState(CUdevice, *mut c_uint, *mut c_int);
     cuDeviceGet(*mut CUdevice, c_int);

@@ -31,7 +31,7 @@ pub fn describe(device: u32) -> Result<(String, u64), DriverError> {
 /// The GPU's UUID, as `nvidia-smi` writes it. This creates no context.
 pub fn uuid(device: u32) -> Result<String, DriverError> {
     let (api, handle, mut bytes) = (Api::get()?, handle_of(device)?, [0u8; 16]);
-    call!(api.cuDeviceGetUuid(&mut bytes, handle))?;
+    call!(api.cuDeviceGetUuid_v2(&mut bytes, handle))?;
     let hex = format!("{:032x}", u128::from_be_bytes(bytes));
     Ok(["GPU", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-"))
 }

@@ -12,6 +12,8 @@ from forking import DEVICE, MIB, Scenarios, block, run_each
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
+import vramscope
+
 MODEL = """
 model = torch.nn.Sequential(*[torch.nn.Linear(2048, 2048, bias=False) for _ in range(4)]).to(DEVICE)
 """
@@ -76,12 +78,13 @@ NOTEBOOKS = {
     ],
 }
 scenarios = Scenarios()
+shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
+shell.user_ns.update(torch=torch, block=block, DEVICE=DEVICE)
 
 
 def live():
     if DEVICE == "cuda":
         return torch.cuda.memory_allocated()
-    import vramscope
 
     return vramscope.inspect().devices[0].memory.live
 
@@ -101,8 +104,6 @@ def save(name, seen, **more):
 def in_notebook(name, cells):
     def scenario():
         gc.disable()
-        shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
-        shell.user_ns.update(torch=torch, block=block, DEVICE=DEVICE)
 
         def run(*cells):
             with contextlib.redirect_stdout(io.StringIO()):
@@ -127,8 +128,6 @@ scenarios += [in_notebook(*each) for each in NOTEBOOKS.items()]
 
 @scenarios
 def in_a_handler():
-    import vramscope
-
     def attempt():
         scores = block(200)  # noqa: F841
         raise MemoryError
@@ -142,16 +141,12 @@ def in_a_handler():
 
 @scenarios
 def before_any_tensor():
-    import vramscope
-
     save("before_any_tensor", vramscope.inspect(), started=torch.cuda.is_initialized())
     assert gc.isenabled()
 
 
 @scenarios
 def two_cards():
-    import vramscope
-
     small = block(24)  # noqa: F841
     large = torch.empty(100 * MIB, dtype=torch.uint8, device="cuda:1")  # noqa: F841
     save("two_cards", vramscope.inspect())

@@ -154,7 +154,7 @@ entry_points! { Gate::Passive, |gpu, thread|
         // SAFETY: `room` is the size of this buffer.
         unsafe { out.set(NAME, room) }?
     }
-    [cuDeviceGetUuid](out: Out<[u8; 16]>, device: i32) {
+    [cuDeviceGetUuid_v2](out: Out<[u8; 16]>, device: i32) {
         ordinal(gpu, device)?;
         out.set(uuid(device))?
     }
