@@ -20,6 +20,7 @@ import torch
 
 from .. import _versions
 from .._holders import _loose, _paths, _raw, _roots, _tensors
+from .._hooks import _notebook
 from . import _keepers
 from ._blocks import Blocks
 from ._links import Graphs
@@ -47,14 +48,8 @@ class Claim(NamedTuple):
     is_pinned: bool
 
 
-def _shell() -> object:
-    """IPython's shell, if it is running. Its attributes are read in the ordinary way, which runs no
-    code of the job's."""
-    module = sys.modules.get("IPython.core.interactiveshell")
-    return None if module is None else module.InteractiveShell._instance
-
-
 def _table(shell: object, name: str) -> dict[Any, Any]:
+    """The shell's attributes are read in the ordinary way, which runs no code of the job's."""
     table = getattr(shell, name, None)
     return table if type(table) is dict else {}
 
@@ -85,7 +80,7 @@ def _outputs(shell: object) -> Iterator[Owner]:
 def variables() -> Iterator[tuple[str, str, object]]:
     """The place, the name and the value of each variable of the user's. Those that can be dropped
     at the prompt, or in the script's own code, have no place."""
-    shell = _shell()
+    shell = _notebook.shell()
     hidden = _table(shell, "user_ns_hidden")
     main = _table(shell, "user_ns") or vars(sys.modules["__main__"])
     scopes = _roots.Scopes(())
@@ -163,7 +158,7 @@ def _addresses(tensors: list[object], graphs: Graphs) -> dict[int, bool]:
 def find(running: Running, blocks: Blocks) -> tuple[list[Owner], dict[int, Claim]]:
     """The owners, and the claim on each block. If the heap is too large, there are no owners."""
     gc.unfreeze()
-    owners = [*_variables(), *_outputs(_shell()), *_exceptions(running)]
+    owners = [*_variables(), *_outputs(_notebook.shell()), *_exceptions(running)]
     marked = _marked({root for owner in owners for root in owner.roots})
     pool = _unmarked(marked)
     try:

@@ -21,10 +21,15 @@ def _show(text: str) -> bool:
     return True
 
 
-def _compiler() -> Any:
-    """What compiles the cells of this process's IPython shell, or None."""
+def shell() -> object:
+    """This process's IPython shell, or None."""
     shells = getattr(sys.modules.get(_SHELLS), "InteractiveShell", None)
-    return getattr(getattr(shells, "_instance", None), "compile", None)
+    return getattr(shells, "_instance", None)
+
+
+def _compiler() -> Any:
+    """What compiles the shell's cells, or None."""
+    return getattr(shell(), "compile", None)
 
 
 def _numbers(compiler: object) -> dict[object, object]:

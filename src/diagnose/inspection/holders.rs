@@ -82,6 +82,11 @@ pub(super) fn bytes_of<'a>(parts: impl IntoIterator<Item = &'a Part<'a>>) -> u64
     parts.into_iter().map(|part| part.group.bytes).sum()
 }
 
+/// Whether the holder of these parts reaches most of their bytes only through an autograd graph.
+pub(super) fn is_mostly_graph(parts: &[Part]) -> bool {
+    2 * bytes_of(parts.iter().filter(|it| it.is_in_graph())) > bytes_of(parts)
+}
+
 /// The key with the most bytes, and those bytes.
 pub(super) fn heaviest<K: Ord>(weights: impl Iterator<Item = (K, u64)>) -> Option<(K, u64)> {
     let mut sums = BTreeMap::new();
@@ -161,7 +166,6 @@ pub(super) fn leads_into(holder: &Holder, name: &str) -> bool {
 
 fn words_for(owner: &Owner, parts: &[Part]) -> (HolderKind, String) {
     let found = main_finding(parts);
-    let is_graph = 2 * bytes_of(parts.iter().filter(|it| it.is_in_graph())) > bytes_of(parts);
     let mut words = vec![owner.title(), &owner.description, &owner.place];
     words.retain(|it| !it.is_empty());
     let path = words.join(", ");
@@ -175,7 +179,9 @@ fn words_for(owner: &Owner, parts: &[Part]) -> (HolderKind, String) {
             found.kind,
             format!("{path}, mostly in {}", found.path.split(", ").next().unwrap_or("")),
         ),
-        _ if is_graph => (HolderKind::Autograd, format!("the autograd graph of {path}")),
+        _ if is_mostly_graph(parts) => {
+            (HolderKind::Autograd, format!("the autograd graph of {path}"))
+        }
         _ => (HolderKind::Python, path),
     }
 }

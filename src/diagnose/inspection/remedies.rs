@@ -2,7 +2,9 @@
 //! enough, and nothing shows that the user is done with a variable, so those edits say "if".
 
 use super::Memory;
-use super::holders::{CACHE_OF, Key, Part, bytes_of, leads_into, main_finding, pin};
+use super::holders::{
+    CACHE_OF, Key, Part, bytes_of, is_mostly_graph, leads_into, main_finding, pin,
+};
 use super::observed::{Heap, Owner, OwnerKind};
 use crate::diagnose::remedy::of_holder;
 use crate::diagnose::{Holder, Remedy, RemedyKind, TensorRole};
@@ -148,10 +150,9 @@ impl Device<'_> {
         let own = Some(freed(parts, &dropped)).filter(|&bytes| bytes > 0)?;
         let (bytes, (steps, cells)) =
             (freed(self.parts, &dropped) - collected, self.steps(holder, &dropped));
-        let is_graph = 2 * bytes_of(parts.iter().filter(|it| it.is_in_graph())) > bytes_of(parts);
         let (gain, name, variables) = (size(bytes), owner.title(), self.variables(&dropped));
         let (kind, text) = match owner.kind {
-            OwnerKind::Variable if is_graph => (
+            OwnerKind::Variable if is_mostly_graph(parts) => (
                 RemedyKind::NoGrad,
                 format!(
                     "If no backward pass is to come from {name}, {steps}. That frees {gain}. Under torch.no_grad() it would have had no graph."

@@ -1,7 +1,9 @@
 //! A device's census and its largest batch, in words.
 
 use super::sum;
-use crate::diagnose::{Bound, Census, Failure, TensorEntry, Verdict, shape_text};
+use crate::diagnose::{
+    Bound, Census, Failure, Roles, TensorEntry, TensorRole, Verdict, shape_text,
+};
 use crate::report::DeviceReport;
 use crate::units::{grouped, size, total};
 use std::cmp::Reverse;
@@ -49,6 +51,14 @@ pub fn modules(device: &DeviceReport) -> Option<String> {
     let each =
         census.modules.iter().take(MAX_NAMED).map(|it| format!("{} {}", size(it.bytes), it.name));
     each.reduce(|all, next| format!("{all}, {next}"))
+}
+
+/// The roles that have any bytes, largest first.
+pub fn sorted(roles: &Roles) -> Vec<(TensorRole, u64)> {
+    let mut roles = Vec::from_iter(roles.iter().map(|(&role, &bytes)| (role, bytes)));
+    roles.retain(|&(_, bytes)| bytes > 0);
+    roles.sort_by_key(|&(_, bytes)| Reverse(bytes));
+    roles
 }
 
 /// A tensor's dimensions, or the first of absurdly many.

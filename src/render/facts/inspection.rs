@@ -1,13 +1,12 @@
 //! An inspected device in words: a heading, and sections of sizes with what each is.
 
+use super::census::{shape, sorted};
 use super::sum;
-use crate::diagnose::{Holding, InspectedDevice, Inspection, Roles, TensorEntry, shape_text};
+use crate::diagnose::{Holding, InspectedDevice, Inspection, TensorEntry};
 use crate::units::{count, size};
-use std::cmp::Reverse;
 
-/// How many other owners are named beside a holder, and how many dimensions of a shape.
+/// How many other owners are named beside a holder.
 const MAX_SHARERS: usize = 4;
-const MAX_DIMENSIONS: usize = 8;
 
 /// A label, and rows of bytes with their descriptions.
 pub type Section = (&'static str, Vec<(u64, String)>);
@@ -38,12 +37,6 @@ pub fn card(device: &InspectedDevice) -> String {
     format!("{} = {parts}{}", size(it.total.unwrap_or(it.reserved)), limit.unwrap_or_default())
 }
 
-fn by_size(roles: &Roles) -> Vec<(u64, &'static str)> {
-    let mut roles = Vec::from_iter(roles.iter().map(|(role, &bytes)| (bytes, role.name())));
-    roles.sort_by_key(|it| Reverse(it.0));
-    roles
-}
-
 fn holder(holding: &Holding) -> String {
     let (named, rest) = holding.shared_with.split_at(holding.shared_with.len().min(MAX_SHARERS));
     let more = (!rest.is_empty()).then(|| format!(" and {}", count(rest.len() as u64, "other")));
@@ -53,7 +46,7 @@ fn holder(holding: &Holding) -> String {
 }
 
 fn tensor(it: &TensorEntry) -> String {
-    let shape = shape_text(&it.shape[..it.shape.len().min(MAX_DIMENSIONS)]);
+    let shape = shape(&it.shape);
     let holder = it.holder.as_ref().map(|holder| format!(", {holder}")).unwrap_or_default();
     format!("{} {shape}, {}{holder}", it.dtype, it.role.name())
 }
@@ -67,8 +60,11 @@ pub fn holders(device: &InspectedDevice) -> Section {
 pub fn details(device: &InspectedDevice) -> [Section; 4] {
     let census = &device.census;
     let modules = census.modules.iter().map(|it| {
-        let roles = by_size(&it.roles).into_iter().filter(|role| role.0 >= it.bytes / 20);
-        (it.bytes, format!("{}: {}", it.name, Vec::from_iter(roles.map(|it| it.1)).join(", ")))
+        let roles = sorted(&it.roles).into_iter().filter(|role| role.1 >= it.bytes / 20);
+        (
+            it.bytes,
+            format!("{}: {}", it.name, Vec::from_iter(roles.map(|it| it.0.name())).join(", ")),
+        )
     });
     let mut tensors = Vec::from_iter(census.tensors.iter().map(|it| (it.bytes, tensor(it))));
     tensors.dedup();
@@ -77,7 +73,10 @@ pub fn details(device: &InspectedDevice) -> [Section; 4] {
         .iter()
         .map(|it| (it.bytes, format!("{}, {}", it.line, count(it.blocks, "block"))));
     [
-        ("by role", by_size(&census.roles).into_iter().map(|it| (it.0, it.1.into())).collect()),
+        (
+            "by role",
+            sorted(&census.roles).into_iter().map(|it| (it.1, it.0.name().into())).collect(),
+        ),
         ("modules", modules.collect()),
         ("largest", tensors),
         ("allocated at", sites.collect()),

@@ -4,11 +4,9 @@ use super::detail::first;
 use super::markup::{Html, html};
 use super::parts::{Page, Section, meter, percent, show_more};
 use crate::diagnose::{Census, ModuleShare, TensorEntry, TensorRole};
-use crate::render::facts::census::{moment, shape};
+use crate::render::facts::census::{moment, shape, sorted};
 use crate::report::DeviceReport;
 use crate::units::{size, total};
-use std::cmp::Reverse;
-use std::collections::BTreeMap;
 
 /// The most modules, and the most rows of tensors, that are listed.
 const MAX_ROWS: usize = 24;
@@ -32,14 +30,6 @@ fn about(role: TensorRole) -> (&'static str, &'static str) {
         Held => ("hue4", "kept for no use that was seen"),
         Other => ("hue", "the rest"),
     }
-}
-
-/// The roles that have any bytes, largest first.
-fn sorted(roles: &BTreeMap<TensorRole, u64>) -> Vec<(TensorRole, u64)> {
-    let mut roles = Vec::from_iter(roles.iter().map(|(&role, &bytes)| (role, bytes)));
-    roles.retain(|&(_, bytes)| bytes > 0);
-    roles.sort_by_key(|&(_, bytes)| Reverse(bytes));
-    roles
 }
 
 /// A bar with a part for each role, which is full at `whole` bytes.
